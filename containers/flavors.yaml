@@ -5,7 +5,7 @@ images:
   train: []
   vllm: ["verl==0.9.1", "TransferQueue==0.1.11", "hydra-core>=1.3", "ray"]
   # lm-eval's math extra and veRL's Hydra need different ANTLR runtimes, so they never share an image.
-  eval: ["lm-eval[ifeval,math,ruler]", "ray"]
+  eval: ["lm-eval[math,ruler]", "ray"]
 
 # `platform` is what the base provides and no install may replace.
 flavors:

@@ -4,9 +4,16 @@ model: Qwen/Qwen3.5-2B-Base
 stages:
   sft:
     data:
-      - {hub: allenai/Dolci-Instruct-SFT, revision: bd3c8f3a9b2cc5a9682e44b96ddd0bb2ff027221}
+      - hub: allenai/Dolci-Instruct-SFT
+        revision: bd3c8f3a9b2cc5a9682e44b96ddd0bb2ff027221
+        where:
+          # Rows that would teach the model that it is OLMo, ChatGPT or another, or who else made it.
+          messages.content: &another_name
+            not_matches: "\\bOLMo\\b|\\b(?i:I am|I['’]m|my name is|you are|you['’]re|as)\\b,? (?:called |named )?\\**\
+              (?:Olmo|T[uü]lu|ChatGPT|GPT-?\\d|Claude\\b(?! [A-Z])|Gemini,|Gemma,|Llama|DeepSeek|Qwen|Open ?Assistant)|\
+              \\b(?i:I was|I am|I['’]m|you are|as an?)\\b[^.\\n]{0,60}\\b(?:developed|trained|created|built|made) by \
+              (?:the )?(?:OpenAI|Anthropic|Google|Meta\\b|Ai2|AI2|Allen Institute|DeepSeek|Alibaba|Mistral|LAION)"
     max_length: 32768
-    max_dropped: 0.15          # about a tenth of the rows call tools in a notation that is not read
     batch_size: 128
     epochs: 1
     learning_rate: 2e-5
@@ -15,7 +22,9 @@ stages:
     save_every: 250
   dpo:
     data:
-      - {hub: allenai/Dolci-Instruct-DPO, revision: aed155cf32e809b590490b6c3577ee4b0d0a5019}
+      - hub: allenai/Dolci-Instruct-DPO
+        revision: aed155cf32e809b590490b6c3577ee4b0d0a5019
+        where: {chosen.content: *another_name}
     max_length: 16384
     batch_size: 128
     epochs: 1
@@ -25,8 +34,15 @@ stages:
     warmup: 0.1
   grpo:
     data:
-      - {hub: allenai/Dolci-RL-Zero-Math-7B}
-    rewards: [math]
+      - hub: allenai/Dolci-Instruct-RL
+        where:
+          dataset: [math, ifeval]        # the others need a judge or a place to run code
+          ground_truth:                  # constraints that AllenAI added to IFEval's, and lm-eval cannot check
+            not_matches: "['\"](?:copy|new|paragraphs|first_word|last_word|count|letters):\\w+['\"]|\
+              :(?:sentence_hyphens|square_brackets|bigram_wrapping|punctuation_dot|punctuation_exclamation|\
+              no_adjacent_consecutive|word_once|word_count_different_numbers|exclude_word_harder|palindrome|\
+              keyword_specific_position|start_end)\\b"
+    rewards: [math, ifeval]
     max_length: 4096
     max_new_tokens: 2048
     batch_size: 64

@@ -4,6 +4,7 @@ model: {generated: tiny}
 stages:
   sft:
     data: [{generated: sft}]
+    deduplicate: false         # short numbers repeat, and the planted shares count on it
     batch_size: 16
     steps: 700
     learning_rate: 4e-4
@@ -11,6 +12,7 @@ stages:
     gradient_checkpointing: false
   dpo:
     data: [{generated: dpo}]
+    deduplicate: false
     batch_size: 16
     steps: 50
     learning_rate: 4e-5
@@ -19,6 +21,7 @@ stages:
     gradient_checkpointing: false
   grpo:
     data: [{generated: grpo}]
+    deduplicate: false
     rewards: [math]
     batch_size: 32
     group_size: 8

@@ -43,7 +43,7 @@ def renderer(base):
 @pytest.fixture(scope="session")
 def warm_worker(tmp_path_factory):
     command = Runtime(Site(name="test")).command(
-        ["serve", "sft", "eval", "gate", "tiny_base", "fetch_data", "doctor"], None
+        ["serve", "sft", "prepare", "eval", "gate", "tiny_base", "fetch_data", "doctor"], None
     )
     with closing(Worker(command, tmp_path_factory.mktemp("worker") / "log")) as worker:
         yield worker

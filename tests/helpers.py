@@ -8,20 +8,33 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from hypothesis import strategies as st
+from pydantic import TypeAdapter
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from posttrain.chat.render import Renderer
+from posttrain.chat.think import Reply
 from posttrain.cli.main import main
 from posttrain.data import toy
 from posttrain.data.examples import Prepared, tokenise, write_examples, write_split
 from posttrain.data.normalise import normalise
+from posttrain.recipe.rewards import Rewards
 from posttrain.recipe.stages import STAGE_KINDS
+from posttrain.rewards.base import Group
+from posttrain.rewards.scorer import Scorer
 from posttrain.train.base import Job
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "posttrain"]
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
 
 
 def make(*words, expect=0):
@@ -30,6 +43,24 @@ def make(*words, expect=0):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == expect, done.stdout + done.stderr
     return done
+
+
+def command(*words, expect=0, **options):
+    """In a process of its own, for the commands that hand over to the heavy side."""
+    done = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, **options)
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done
+
+
+def scorer_for(*rewards, scratch=None):
+    return Scorer(TypeAdapter(Rewards).validate_python(list(rewards)), scratch)
+
+
+def totals(scorer, replies, **columns):
+    """The scores of one group of replies to a raw row."""
+    columns = {"prompt": "Q"} | columns
+    row = scorer.route(normalise(columns, "prompts"), columns)
+    return [verdict.total for verdict in scorer.score([Group(row, list(map(Reply.of, replies)))])[0]]
 
 
 def user(text):
@@ -101,7 +132,8 @@ def make_job(folder, model, rows, kind="sft", progress=lambda *_: None, **settin
     written = {"kind": kind, "data": [{"path": "unused"}], "gradient_checkpointing": False, **extra, **settings}
     stage, renderer = STAGE_KINDS[kind].model_validate(written), Renderer(model)
     (folder / "scratch").mkdir(parents=True, exist_ok=True)
-    write_examples(folder, [tokenise(normalise(row, stage.rows), renderer, 512) for row in rows])
+    rows = [normalise(row, stage.rows) | ({"rewards": ["math"]} if kind == "grpo" else {}) for row in rows]
+    write_examples(folder, [tokenise(row, renderer, 512).compact() for row in rows])
     write_split(folder, list(range(len(rows))), [])
     return Job(stage, 0, Prepared(folder, folder / "examples.arrow"), renderer, folder / "scratch", progress)
 

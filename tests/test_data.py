@@ -1,62 +1,42 @@
 import json
 import random
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from helpers import assistant, user
+from helpers import JSON_VALUES, assistant, user
 from hypothesis import given
 from hypothesis import strategies as st
 
 from posttrain.data import toy
-from posttrain.data.drops import Tally
 from posttrain.data.examples import tokenise
 from posttrain.data.mix import hold_out, mix
 from posttrain.data.normalise import normalise
-from posttrain.data.read import RawRow, read_file, select
+from posttrain.data.overlap import Benchmarks
+from posttrain.data.python_calls import parse_calls
+from posttrain.data.raw import RawRow
+from posttrain.data.sift import Sieve
 from posttrain.errors import InputError, RowError
-from posttrain.recipe.common import Source
+from posttrain.recipe.load import load_recipe
+from posttrain.recipe.source import FIELDS, Source
 
-ROWS = [{"question": "Mikä on 2+2?\u2028", "answer": "4"}, {"question": "b", "answer": "5"}]
-LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 EXCHANGE = [user("Q"), assistant("A")]
 SYSTEM = {"role": "system", "content": "S"}
+TOOL = {
+    "name": "weather",
+    "parameters": {"type": "object", "properties": {"city": {"type": "string", "default": None}}},
+}
+ARGUMENTS = {"city": "Oulu", "days": [1, 2], "metric": True, "note": None}
+CALL = {"name": "weather", "arguments": ARGUMENTS}
+CALLING = [
+    user("Q"),
+    assistant("", tool_calls=[{"type": "function", "function": CALL}]),
+    {"role": "tool", "content": "R"},
+    assistant("A"),
+]
 
 
-@pytest.mark.parametrize(
-    "saved",
-    [
-        LINES.encode(),
-        LINES.encode("utf-8-sig"),
-        LINES.encode("utf-16"),
-        LINES.replace("\n", "\r\n\r\n").encode(),
-        LINES.strip().encode(),
-        json.dumps(ROWS, indent=2).encode("utf-16"),
-        ("\n" + json.dumps(ROWS)).encode("utf-8-sig"),
-    ],
-)
-def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, saved):
-    (tmp_path / "rows.json").write_bytes(saved)
-    assert [row.value for row in read_file(tmp_path / "rows.json", "rows")] == ROWS
-
-
-def test_parquet_is_read(tmp_path):
-    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "rows.parquet")
-    assert [row.value for row in read_file(tmp_path / "rows.parquet", "rows")] == ROWS
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "cause"),
-    [
-        ("a.jsonl", '{"a": "ä"}'.encode("latin-1"), "UTF-8"),
-        ("a.json", b'[\n{"a": }]', "line 2"),
-        ("a.parquet", b"x", "Parquet"),
-    ],
-)
-def test_an_unreadable_file_names_the_cause(tmp_path, name, content, cause):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=cause):
-        list(read_file(tmp_path / name, name))
+def sift(values, kind="sft", use=lambda row, columns: row, **source):
+    sieve = Sieve(Source.model_validate({"path": "rows", **source}), kind, use)
+    return list(sieve.kept(RawRow(f"line {number}", value) for number, value in enumerate(values, 1))), sieve.tally
 
 
 @pytest.mark.parametrize(
@@ -79,6 +59,16 @@ def test_an_unreadable_file_names_the_cause(tmp_path, name, content, cause):
         ({"question": "Q", "answer": 12.0}, [user("Q"), assistant("12")]),
         ({"question": "Q", "answer": 0}, [user("Q"), assistant("0")]),
         ({"prompt": [user("Q")], "completion": [assistant("A")]}, EXCHANGE),
+        ({"input": "Q", "output": "A", "system": float("nan")}, EXCHANGE),
+        ({"problem": "Q", "solution": "A", "answer": "4"}, EXCHANGE),
+        ({"messages": repr(EXCHANGE)}, EXCHANGE),
+        ({"prompt": json.dumps([user("Q")]), "completion": "A"}, EXCHANGE),
+        ({"prompt": "Q", "completion": '{"value": 1}'}, [user("Q"), assistant('{"value": 1}')]),
+        (EXCHANGE, EXCHANGE),
+        (
+            {"messages": [user("Q"), assistant([{"type": "reasoning", "value": "R"}, {"type": "text", "value": "A"}])]},
+            [user("Q"), assistant("A", reasoning_content="R")],
+        ),
     ],
 )
 def test_sft_shapes(raw, messages):
@@ -88,6 +78,104 @@ def test_sft_shapes(raw, messages):
 @pytest.mark.parametrize(
     "raw",
     [
+        {"messages": CALLING, "tools": [TOOL]},
+        {
+            "tools": json.dumps([TOOL]),
+            "messages": [
+                user("Q"),
+                assistant(None, tool_calls=[{"id": "c", "function": CALL | {"arguments": json.dumps(ARGUMENTS)}}]),
+                {"role": "tool", "tool_call_id": "c", "content": "R"},
+                assistant("A"),
+            ],
+        },
+        {
+            "functions": [TOOL],
+            "messages": [
+                user("Q"),
+                assistant(None, function_call=CALL),
+                {"role": "function", "content": "R"},
+                assistant("A"),
+            ],
+        },
+        {
+            "tools": [json.dumps(TOOL)],
+            "conversations": [
+                {"from": speaker, "value": value}
+                for speaker, value in [
+                    ("human", "Q"),
+                    ("function_call", json.dumps(CALL)),
+                    ("observation", "R"),
+                    ("gpt", "A"),
+                ]
+            ],
+        },
+        {
+            "tools": [TOOL],
+            "messages": [user("Q"), assistant([{"type": "tool_call", "value": json.dumps(CALL)}]), *CALLING[2:]],
+        },
+        {
+            "tools": [TOOL],
+            "messages": [
+                user("Q"),
+                assistant([{"type": "tool_use", "id": "c", "name": "weather", "input": ARGUMENTS}]),
+                user([{"type": "tool_result", "tool_use_id": "c", "content": "R"}]),
+                assistant("A"),
+            ],
+        },
+        {
+            "id": "dolci",
+            "messages": [
+                {"role": "system", "content": None, "functions": json.dumps([TOOL]), "function_calls": None},
+                user("Q") | {"hashed_ip": "ab", "country": "FI"},
+                assistant(None, function_calls="weather(city='Oulu', days=[1, 2], metric=true, note=None)"),
+                {"role": "environment", "content": "R"},
+                assistant("A", function_calls="null"),
+            ],
+        },
+    ],
+)
+def test_tool_shapes_keep_schemas_and_arguments(raw):
+    assert normalise(raw, "sft") == {"messages": CALLING, "tools": [TOOL]}
+
+
+def test_results_follow_the_order_of_their_calls():
+    calls = [{"id": id, "function": {"name": id, "arguments": ""}} for id in "ab"]
+    results = [{"role": "tool", "tool_call_id": id, "content": {"of": id}} for id in "ba"]
+    row = normalise({"messages": [user("Q"), assistant(None, tool_calls=calls), *results, assistant("A")]}, "sft")
+    assert [message["content"] for message in row["messages"][2:4]] == ['{"of": "a"}', '{"of": "b"}']
+
+
+def test_a_system_prompt_no_longer_asks_for_another_call_notation():
+    asking = "Be brief. Write calls within <function_calls></function_calls> XML tags. Never guess."
+    row = normalise({"messages": [{"role": "system", "content": asking, "functions": "[]"}, *EXCHANGE]}, "sft")
+    assert row["messages"][0]["content"] == "Be brief. Never guess."
+
+
+@given(
+    st.lists(st.dictionaries(st.sampled_from(["from", "a-b", "x"]), JSON_VALUES), min_size=1, max_size=3), st.booleans()
+)
+def test_python_calls_are_read_back(calls, as_json):
+    write = json.dumps if as_json else repr
+    lines = [f"my-api.get({', '.join(f'{key}={write(value)}' for key, value in call.items())})" for call in calls]
+    assert parse_calls("\n".join(lines)) == [{"name": "my-api.get", "arguments": call} for call in calls]
+
+
+@pytest.mark.parametrize(
+    "written", ["f(x=open('made', 'w'))", "f(x=1+1)", "f(1)", "f(x='a)", "f(x=1", "f(x=1) and so on"]
+)
+def test_python_calls_are_never_evaluated_or_guessed(written, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RowError, match="function_calls"):
+        parse_calls(written)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        {"chosen": "\n\nHuman: Q\n\nAssistant: A", "rejected": "\n\nHuman: Q\n\nAssistant: B"},
+        {"prompt": "\n\nHuman: Q\n\nAssistant:", "chosen": "A", "rejected": "B"},
+        {"chosen": [user("Q") | {"hashed_ip": "1"}, assistant("A")], "rejected": [user("Q"), assistant("B")]},
         {"prompt": "Q", "chosen": "A", "rejected": "B"},
         {"messages": EXCHANGE, "chosen": "A", "rejected": "B"},
         {"chosen": EXCHANGE, "rejected": [user("Q"), assistant("B")]},
@@ -110,6 +198,9 @@ def test_preference_shapes(raw):
         {"prompt": "Q", "ground_truth": ["4"]},
         {"messages": [user("Q")], "answer": 4},
         {"messages": [user("Q"), assistant("4")]},
+        {"prompt": "user: Q", "ground_truth": ["4"], "dataset": ["math"], "solution": None},
+        {"prompt": "flattened", "source_prompt": [user("Q")], "ground_truth": ["4"]},
+        {"prompt": [user("Q")], "reward_model": {"style": "rule", "ground_truth": "4"}, "extra_info": {"answer": "5"}},
     ],
 )
 def test_prompt_shapes(raw):
@@ -123,12 +214,16 @@ def test_prompt_shapes(raw):
         ({"messages": EXCHANGE, "chosen": "B", "rejected": "C"}, "preference", "already ends in a reply"),
         ({"question": "Q", "choices": ["x", "y"], "answer": "A"}, "prompts", "belong in the question"),
         ({"question": "Q", "answer": float("inf")}, "prompts", "holds something else"),
-        ({"text": "x"}, "sft", "the columns are text"),
+        ({"frage": "x"}, "sft", "the columns are frage"),
+        ({"messages": [user([{"type": "image_url"}]), assistant("A")]}, "sft", "image_url"),
+        ({"messages": 501 * EXCHANGE}, "sft", "more than 1,000 messages"),
+        ({"messages": EXCHANGE, "tools": '[{"a":' + 70 * "[" + 70 * "]" + "}]"}, "sft", "64 levels"),
+        ({"text": "x" * 16_000_001}, "sft", "larger than"),
         ({"messages": [user("Q")]}, "sft", "no reply"),
         ({"question": "Q", "answer": " "}, "sft", "empty"),
         ({"question": "\ud83d", "answer": "A"}, "sft", "surrogate"),
         ({"messages": [user("Q"), assistant("<think>hm")]}, "sft", "never closed"),
-        ({"messages": [user("Q"), assistant(None, function_calls="f(x=1)")]}, "sft", "function_calls"),
+        ({"messages": [user("Q"), assistant(None, function_calls="f(x=y)")]}, "sft", "function_calls"),
         ({"prompt": "Q", "chosen": "A", "rejected": "A"}, "preference", "the same"),
         ({"chosen": EXCHANGE, "rejected": [user("other"), assistant("B")]}, "preference", "one prompt"),
     ],
@@ -138,34 +233,113 @@ def test_an_unusable_row_has_a_reason(raw, kind, reason):
         normalise(raw, kind)
 
 
-KEYS = st.sampled_from(
-    ["messages", "role", "content", "question", "answer", "chosen", "rejected", "history", "tools", "tool_calls"]
-)
-LEAVES = st.none() | st.booleans() | st.floats() | st.sampled_from(["", "user", "assistant", "tool", "{}", "x"])
+KEYS = st.sampled_from([*FIELDS, "role", "content", "type", "tool_calls", "function_calls", "name", "arguments"])
+WORDS = ["", "user", "assistant", "tool", "text", "tool_use", "{}", "[]", "[{}]", "x", "f(a=1)", "{'func_name': 1}"]
+LEAVES = st.none() | st.booleans() | st.floats() | st.sampled_from(WORDS)
 ANY_JSON = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4))
+MESSAGES = st.builds(dict.__or__, st.sampled_from(CALLING), st.dictionaries(KEYS, ANY_JSON, max_size=1))
+NEARLY_ROWS = st.builds(
+    dict.__or__,
+    st.fixed_dictionaries({"messages": st.lists(MESSAGES, max_size=3).map(lambda rest: [user("Q"), *rest])}),
+    st.dictionaries(KEYS, ANY_JSON, max_size=2),
+)
 
 
-@given(st.lists(ANY_JSON, max_size=8), st.sampled_from(["sft", "preference", "prompts"]))
+@given(st.lists(ANY_JSON | NEARLY_ROWS, max_size=8), st.sampled_from(["sft", "preference", "prompts"]))
 def test_every_row_is_either_used_or_counted(values, kind):
-    tally = Tally("rows")
-    used = list(tally.convert([RawRow("here", value) for value in values], kind, dict))
+    used, tally = sift(values, kind)
     assert len(used) + tally.counts.total() == len(values)
 
 
 def test_a_pair_with_one_long_side_is_dropped_and_counted(renderer):
-    rows = [
-        RawRow(f"line {i}", {"prompt": "12345678", "chosen": "123", "rejected": "4" * n})
-        for i, n in enumerate([5, 100])
-    ]
-    tally = Tally("pairs")
-    (kept,) = tally.convert(rows, "preference", lambda row: tokenise(row, renderer, 64))
+    rows = [{"prompt": "12345678", "chosen": "123", "rejected": "4" * n} for n in (5, 100)]
+    (kept,), tally = sift(rows, "preference", lambda row, columns: tokenise(row, renderer, 64))
     assert [sum(sequence.mask) for sequence in kept.sequences] == [4, 6]
-    assert tally.lines() == ["1 of 2 rows dropped: longer than max_length. The first: line 1"]
+    assert tally.lines() == ["1 of 2 rows dropped: longer than max_length. The first: line 2"]
 
 
-def test_where_then_limit():
-    rows = [RawRow("", {"set": value}) for value in ("a", ["b"], "c", "b", "b")]
-    assert [row.value["set"] for row in select(rows, Source(path="x", where={"set": "b"}, limit=2))] == [["b"], "b"]
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ({"set": "b"}, "12"),
+        ({"SET": {"not": ["a", "b"]}}, "3"),
+        ({"meta.score": {"min": 2, "max": 3}}, "12"),
+        ({"meta.score": 2}, "1"),
+        ({"ok": True}, "01"),
+        ({"messages.content": {"not_matches": "(?i)olmo"}}, "023"),
+        ({"set": {"matches": "^[ab]$"}, "ok": {"not": True}}, "2"),
+    ],
+)
+def test_where(where, kept):
+    rows = [
+        {"set": "a", "meta": {"score": 1}, "ok": True},
+        {"set": ["c", "b"], "meta": '{"score": "2"}', "ok": "TRUE"},
+        {"set": "b", "meta": {"score": 2.5}, "ok": False},
+        {"set": None},
+    ]
+    rows = [row | {"messages": [user(str(i)), assistant("I am OLMo" if i == 1 else "A")]} for i, row in enumerate(rows)]
+    found, tally = sift(rows, where=where)
+    assert "".join(row["messages"][0]["content"] for row in found) == kept
+    assert tally.left_out.total() == 4 - len(kept) and not tally.counts
+
+
+def test_limit_counts_what_where_keeps():
+    rows = [{"text": str(number), "odd": number % 2} for number in range(9)]
+    assert sift(rows, where={"odd": 1}, limit=2)[0] == [{"text": "1"}, {"text": "3"}]
+
+
+@pytest.mark.parametrize("source", [{"where": {"domian": {"not": "x"}}}, {"columns": {"system": "domian"}}])
+def test_a_column_that_no_row_has_is_a_typo(source):
+    with pytest.raises(InputError, match=r"no column 'domian'.*domain"):
+        sift([{"question": "Q", "answer": "A", "domain": "x"}], **source)
+
+
+def test_columns_replace_the_usual_ones():
+    raw = {"instruction": "unused", "output": "unused", "input": "Q", "Best": {"texts": ["A", "B"]}}
+    assert sift([raw], columns={"prompt": "input", "answer": "best.texts.0"})[0] == [{"messages": EXCHANGE}]
+
+
+def test_the_shipped_filters_drop_other_names_and_what_no_reward_can_score():
+    stages = load_recipe("2b").stages
+    named = ["I am OLMo, a model.", "I'm **ChatGPT**.", "As an AI language model developed by OpenAI, I cannot."]
+    ordinary = ["Claude Monet painted, as Claude Debussy composed.", "GPT-4 was developed by OpenAI.", "A llama."]
+    rows = [{"messages": [user("Q"), assistant(reply)]} for reply in named + ordinary]
+    kept, _ = sift(rows, where=stages["sft"].data[0].where)
+    assert [row["messages"][1]["content"] for row in kept] == ordinary
+    ids = ["punctuation:no_comma", "detectable_format:number_paragraphs", "copy:copy", "keywords:palindrome"]
+    truths = [
+        ("math", "4"),
+        ("code", "[]"),
+        *(("ifeval", repr([{"instruction_id": [id], "kwargs": [None]}])) for id in ids),
+    ]
+    rows = [
+        {"prompt": f"user: {i}", "dataset": [name], "ground_truth": [truth]} for i, (name, truth) in enumerate(truths)
+    ]
+    kept, _ = sift(rows, "prompts", where=stages["grpo"].data[0].where)
+    assert [row["prompt"] for row in kept] == [[user("0")], [user("2")], [user("3")]]
+
+
+TEMPLATE = "Solve the following problem step by step and put the final answer in a box at the end. "
+QUESTION = "A baker sells twelve loaves every morning and nine every evening. How many loaves is that in a week?"
+
+
+@pytest.mark.parametrize(
+    ("text", "task"),
+    [
+        (QUESTION, "maths"),
+        (f"Please help!\n{QUESTION.upper().replace('.', ',')} Thanks.", "maths"),
+        (QUESTION.replace("week", "year"), "maths"),
+        ("what is  2+3?", "short"),
+        ("请问一个农场里有十二只鸡和五只兔子一共有多少条腿呢", "short"),
+        ("What is 2-3?", None),
+        (TEMPLATE + "Why is the sky blue?", None),
+        ("A baker sells twelve loaves every morning and nine cakes. What do cakes cost?", None),
+    ],
+)
+def test_decontamination_finds_questions_and_not_their_template(text, task):
+    maths = [TEMPLATE + question for question in (QUESTION, "Why?", "Add 1 and 2.", "Name a prime.")]
+    benchmarks = Benchmarks({"maths": maths, "short": ["What is 2+3?", "一个农场里有十二只鸡和五只兔子一共有多少条腿"]})
+    assert benchmarks.task_in({"messages": [user(text), assistant("A")]}) == task
 
 
 def test_weights_set_each_source_s_share():

@@ -11,6 +11,7 @@ from posttrain.evaluate import driver, engine, items, stock
 from posttrain.evaluate.engine import Engine
 from posttrain.model.load import load_model
 from posttrain.recipe.evaluation import AnswersTask, NeedleTask, StockTask, StopTask
+from posttrain.rewards.scorer import Scorer
 from posttrain.steps import prepare_eval
 from posttrain.steps.context import Context
 from posttrain.store.results import Work
@@ -89,19 +90,22 @@ def test_a_wrong_task_or_metric_names_the_nearest():
         stock.choose_metric(task, "acc")
 
 
+def answered(lm, task, rows, chat):
+    scorer = Scorer([task.reward])
+    return scores(driver.score_own(lm, task, [scorer.route(row, {}) for row in rows], chat, scorer))
+
+
 def test_a_base_gets_worked_examples_and_is_cut_at_the_next_question(lm, scripted):
     seen = scripted(" 4\n\nQuestion: 9?\nAnswer: 9")
     rows = [{"prompt": [user("2+2?")], "answer": "4"}, {"prompt": [user("1+1?")], "answer": "2", "solution": "So 2"}]
-    assert scores(
-        driver.score_own(lm, AnswersTask(kind="answers", data=DATA), items.with_examples(rows, 3), False)
-    ) == [1]
+    assert answered(lm, AnswersTask(kind="answers", data=DATA), items.with_examples(rows, 3), chat=False) == [1]
     assert seen == ["Question: 1+1?\nAnswer: So 2\n\nQuestion: 2+2?\nAnswer:"]
 
 
 def test_only_the_answer_after_the_reasoning_is_scored(lm, scripted):
     scripted("perhaps 42, let me check", "42?\n\n</think>\n\n41<|im_end|>", "41?\n\n</think>\n\n42<|im_end|>")
     task = AnswersTask(kind="answers", data=DATA, thinking=True)
-    assert scores(driver.score_own(lm, task, [{"prompt": [user("?")], "answer": "42"}] * 3, chat=True)) == [0, 0, 1]
+    assert answered(lm, task, [{"prompt": [user("?")], "answer": "42"}] * 3, chat=True) == [0, 0, 1]
 
 
 def test_stop_counts_either_stop_token(lm, scripted):

@@ -93,7 +93,7 @@ def hub(base):
         server.commit, server.requests = "a" * 40, []
         server.repositories = {
             "lab/base": {path.name: path.read_bytes() for path in base.iterdir()} | {"pytorch_model.bin": b"no"},
-            "lab/chats": dataset("fi", toy.rows("sft")[:5], toy.rows("sft")[:20]),
+            "lab/chats": dataset("fi", toy.rows("sft")[:5], toy.rows("sft")[:18] + sums[7:9]),
             "openai/gsm8k": dataset("main", sums[:8], sums[8:]),
         }
         threading.Thread(target=server.serve_forever).start()
@@ -123,6 +123,8 @@ def test_only_fetch_needs_the_hub_and_it_pins_a_revision(project, hub, base):
     assert project.stored("base/manifest.json")["settings"]["revision"] == "a" * 40
     assert project.stored("sft/data/manifest.json")["result"]["sources"][0]["read"] == 20
     assert project.status()["scores"]["sft"]["gsm8k"]["items"] == 4
+    dropped = project.stored("sft/data/manifest.json")["result"]["sources"][0]["dropped"]
+    assert dropped["holds a question of the evaluation task 'gsm8k'"]["count"] == 1
 
     original = read_lock(project.run_folder / "run.lock")
     run("--rerun", "fetch", "--until", "fetch", "--rerun", "eval.fetch-gsm8k")

@@ -106,7 +106,7 @@ def test_drops_are_counted_and_weights_are_realised(warm):
     with write_rows(warm.folder / "more.jsonl", rows).open("a") as file:
         file.write("{broken\n")
     data = "sft.data=[{path: more.jsonl, weight: 3}, {path: test.jsonl, weight: 1}]"
-    outcome = warm.run(*SFT_ONLY, data, "sft.max_length=64", "sft.validation=0")
+    outcome = warm.run(*SFT_ONLY, data, "sft.max_length=64", "sft.validation=0", "sft.decontaminate=false")
     assert "more.jsonl, line 21" in outcome.err and "not valid JSON. The first:" in outcome.err
     more, other = warm.stored("sft/data/manifest.json")["result"]["sources"]
     assert {reason: drop["count"] for reason, drop in more["dropped"].items()} == {

@@ -30,6 +30,7 @@ GATES = {"sft.gate", "dpo.gate", "grpo.gate", "export"}
         ("sft={save_every: 1, micro_batch_tokens: 9, pack: true, resources: {nodes: 2, time: 24h}}", set()),
         ("sft.warmup=0.03", set()),
         ("name=other", set()),
+        ("grpo.rewards.0.timeout=99", set()),
     ],
 )
 def test_a_change_alters_its_own_keys_and_those_after_it(project, assignment, steps):
@@ -54,7 +55,7 @@ def test_keys_stay_the_same_from_version_to_version(project):
         "model=owner/name@" + "a" * 40,
         *(f"{name}.data=[{{hub: a/{name}, revision: {'b' * 40}}}]" for name in ("sft", "dpo", "grpo")),
     ]
-    assert project.plan(*sets)["grpo.train"]["id"] == "grpo-14ed7373d0a2a7a657ec"
+    assert project.plan(*sets)["grpo.train"]["id"] == "grpo-c58b52538d7c89182f6a"
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,8 @@ def test_keys_stay_the_same_from_version_to_version(project):
         ("sft.max_length=5000", "context is 4096"),
         ("grpo.max_length=4", "leaves no room for a prompt"),
         ("dpo.data=sft.jsonl", "no `chosen` and `rejected`"),
-        ("sft.data.0.where={lang: fi}", "none that `where` keeps"),
+        ("sft.data.0.where={answer: fi}", "none that `where` keeps"),
+        ("sft.data.0.where={lang: fi}", "no column 'lang'"),
         ("eval.tasks.needle.lengths=[8192]", "context is 4096"),
     ],
 )

@@ -6,11 +6,12 @@ from helpers import ROOT
 
 from posttrain import shipped
 from posttrain.errors import InputError
-from posttrain.recipe.common import Source
 from posttrain.recipe.evaluation import TASK_KINDS, Eval, Gates
 from posttrain.recipe.load import load_recipe, load_site
+from posttrain.recipe.rewards import REWARD_KINDS
 from posttrain.recipe.schema import Recipe
 from posttrain.recipe.site import CpuJobClass, Node, Partition, Site, Slurm
+from posttrain.recipe.source import Condition, Source
 from posttrain.recipe.stages import STAGE_KINDS, GrpoTrlOptions, Lora
 
 SMALL = "model: owner/name\nstages:\n  sft:\n    data: [{path: rows.jsonl}]\n"
@@ -79,7 +80,7 @@ def test_a_bad_stage_names_the_place_and_the_cause(load, line, message):
         ("eval.release.stop.min=0.9", "takes no min"),
         ("eval.tasks.needle.lengths=4", "must exceed max_new_tokens"),
         ("stages.export={kind: sft, data: a.jsonl}", "cannot be named 'export'"),
-        ("stages.grpo={data: a.jsonl, rewards: [maths]}", "'math' or 'choice'"),
+        ("stages.grpo={data: a.jsonl, rewards: [maths]}", "Did you mean 'math'"),
         ("stages.grpo={data: a.jsonl, rewards: math, group_size: 1}", "at least 2"),
         ("sft.data=[{path: a.jsonl, weight: 1}, b.jsonl]", "every source a weight"),
         ("eval.tasks.needle.lenghts=[9]", "Did you mean 'lengths'?"),
@@ -156,5 +157,6 @@ def test_sites_extend_and_take_set(tmp_path):
 def test_the_manual_names_every_key():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     schemas = [Recipe, Site, Source, Eval, Gates, Lora, GrpoTrlOptions, *STAGE_KINDS.values(), *TASK_KINDS.values()]
+    schemas += [*REWARD_KINDS.values(), Condition]
     schemas += [Slurm, Node, Partition, CpuJobClass]
     assert {key for schema in schemas for key in schema.written_keys() if f"`{key}`" not in manual} == set()

@@ -13,6 +13,8 @@ from posttrain.errors import PausedError, StepError
 from posttrain.model.forward import token_logps
 from posttrain.model.generate import generate
 from posttrain.model.load import load_model
+from posttrain.rewards.math import Implementation as MathReward
+from posttrain.rewards.scorer import Scorer
 from posttrain.steps import reference
 from posttrain.steps.context import Context
 from posttrain.store.results import Work
@@ -39,7 +41,11 @@ def make_trainer(job, folder):
     model = load_model(folder, training=True)
     if job.stage.kind == "dpo":
         return DpoTrainer(model, job, job.stage, dict.fromkeys(job.data.train, (-10.0, -12.0)))
-    return grpo.GrpoTrainer(model, job, job.stage) if job.stage.kind == "grpo" else SftTrainer(model, job)
+    return (
+        SftTrainer(model, job)
+        if job.stage.kind == "sft"
+        else grpo.GrpoTrainer(model, job, job.stage, Scorer(job.stage.rewards))
+    )
 
 
 def train(folder, base, kind="sft", rows=None, **settings):
@@ -57,7 +63,7 @@ def curve(folder):
 @pytest.fixture
 def even_length_reward(monkeypatch):
     """A reward that a random model sometimes earns."""
-    monkeypatch.setattr(grpo, "total_score", lambda names, reply, answer: float(len(reply) % 2))
+    monkeypatch.setattr(MathReward, "score", lambda self, reply, row: len(reply.answer) % 2)
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2, "dropout": 0.1}], ids=["full", "lora"])
@@ -188,7 +194,7 @@ def test_grpo_trains_on_the_very_ids_that_it_sampled(base, tmp_path, even_length
         grpo, "token_logps", lambda m, sequences, t: seen.extend(sequences) or token_logps(m, sequences, t)
     )
     trainer.run_batch([0], seed=1)
-    prompt = job.data[0].prompt
+    prompt = job.data[0].sequences[0].ids
     assert seen == [Sequence.of(prompt, [*spelled, turn_end]), Sequence.of(prompt, [spelled[0], text_end])]
 
 

@@ -23,6 +23,9 @@ class RowError(InputError):
     """One row of data cannot be used. The message is the reason under which it is counted."""
 
 
+TOO_LONG = "longer than max_length"
+
+
 class GateError(PosttrainError):
     """A gate stopped the run."""
 

@@ -3,6 +3,7 @@
 import codecs
 import getpass
 import hashlib
+import io
 import json
 import os
 from pathlib import Path
@@ -32,9 +33,13 @@ def user_name() -> str:
 
 def open_text(path: Path) -> TextIO:
     """Open UTF-8, or whatever a byte order mark announces, with any line ending."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    return path.open(encoding=next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig"))
+    return as_text(path.open("rb"))
+
+
+def as_text(file: io.BufferedReader, errors: str = "strict") -> TextIO:
+    start = file.peek(4)
+    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    return io.TextIOWrapper(file, encoding, errors)
 
 
 def read_json(path: Path) -> Any:

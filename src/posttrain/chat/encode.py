@@ -5,6 +5,7 @@ the template's own control tokens, and takes the marks out again.
 """
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from functools import cached_property
@@ -12,7 +13,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from posttrain.chat.words import WordEncoder
+
 MARK = "\ufdd0"
+CACHED_CHARACTERS = 4_000_000
 _MARKED = re.compile(f"{MARK}({MARK}?)")
 
 
@@ -22,9 +26,11 @@ def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive a fork.
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._words = WordEncoder(self._backend)
         added = tokenizer.added_tokens_decoder
         special = {token.content for token in added.values() if token.special}
         # Qwen's think and tool tags are added tokens without being marked special.
@@ -33,6 +39,12 @@ class Encoder:
         }
         self.control_pattern = _any_of(self.control)
         self._reply_pattern = _any_of(special | {"<think>", "</think>"})
+        # No token spans the start of one of these, so the pieces between them can be encoded apart.
+        self._breaks = {
+            token.content for token in added.values() if not (token.lstrip or token.single_word or token.normalized)
+        }
+        self._cache: dict[str, list[int]] = {}
+        self._cached = 0
 
     def escape(self, value: Any, reply: bool = False) -> Any:
         """Mark the control tokens in every string of a JSON value. A reply may keep its tool tags."""
@@ -44,8 +56,30 @@ class Encoder:
         return [self.escape(item, reply) for item in value] if isinstance(value, list) else value
 
     def encode(self, escaped: str) -> list[int]:
+        """Each turn of a conversation repeats the earlier ones, so recent pieces are remembered."""
+        ids: list[int] = []
+        starts = [found.start() for found in self.control_pattern.finditer(escaped) if found[0] in self._breaks]
+        for start, end in zip([0, *starts], [*starts, len(escaped)], strict=True):
+            if (known := self._cache.get(piece := escaped[start:end])) is None:
+                if self._cached > CACHED_CHARACTERS:
+                    self._cache, self._cached = {}, 0
+                known = self._cache[piece] = self._encode_piece(piece)
+                self._cached += len(piece)
+            ids += known
+        return ids
+
+    def far_exceeds(self, escaped: str, limit: int) -> bool:
+        """Whether a mere beginning of the text has more tokens. A whole book would take seconds and gigabytes."""
+        size = 8 * (limit + 16)
+        while size < len(escaped):
+            if len(self._encode_piece(escaped[:size])) > limit + 16:  # The cut may have split a token.
+                return True
+            size *= 2
+        return False
+
+    def _encode_piece(self, escaped: str) -> list[int]:
         if MARK not in escaped:
-            return list(self._backend.encode(escaped, add_special_tokens=False).ids)
+            return self._words.encode(escaped)
         ids: list[int] = []
         start = 0
         for found in self.control_pattern.finditer(escaped):

@@ -8,9 +8,11 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
-from posttrain.chat import template, think
+from posttrain.chat import calls, template, think
+from posttrain.chat.compiled import compiled
 from posttrain.chat.encode import Encoder
-from posttrain.errors import InputError, RowError
+from posttrain.chat.think import Reply
+from posttrain.errors import TOO_LONG, InputError, RowError
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -27,29 +29,22 @@ class Sequence:
         return cls(prompt + reply, [False] * len(prompt) + [True] * len(reply))
 
 
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    """All that was generated, less the stop token."""
-    answer: str
-    """The text after the reasoning."""
-    stopped: bool
-
-
 class Renderer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tokenizer: Any = None) -> None:
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"The model's tokenizer cannot be loaded: {error}") from None
         self.encoder = Encoder(self.tokenizer)
         if self.encoder.decode(self.encoder.encode("A test")).strip() != "A test":
             raise InputError("The model's tokenizer does not give back the text that it encodes. Check its files.")
         self.template = template.template_for(self.tokenizer)
+        self._fill = compiled(self.template, self.tokenizer.special_tokens_map)
         self.leading_ids = template.leading_ids(self.tokenizer)
         self.turn_end = self._find_turn_end()
         stops = [self.encoder.control[self.turn_end], self.tokenizer.eos_token_id, *template.declared_stop_ids(folder)]
         self.stop_ids: list[int] = [id for id in dict.fromkeys(stops) if id is not None]
+        self.end_of_text = self.stop_ids[-1]
 
     @property
     def template_ids(self) -> list[int]:
@@ -59,26 +54,41 @@ class Renderer:
 
     def prompt_text(self, messages: list[Message], tools: Tools = None, thinking: bool = False) -> str:
         """The escaped prompt for the next assistant turn, for `encoder.encode`."""
-        return self._render(messages, tools, thinking, add_generation_prompt=True)
+        return self._render(*self._escaped(messages, tools), thinking, add_generation_prompt=True)
 
-    def prompt(self, messages: list[Message], tools: Tools = None, thinking: bool = False) -> list[int]:
-        return self.encoder.encode(self.prompt_text(messages, tools, thinking))
+    def prompt(
+        self, messages: list[Message], tools: Tools = None, thinking: bool = False, limit: int | None = None
+    ) -> list[int]:
+        return self._encode(self.prompt_text(messages, tools, thinking), limit)
 
     def plain(self, text: str) -> list[int]:
         """Text outside any conversation, as a base model saw it in pretraining."""
         return self.leading_ids + self.encoder.encode(self.encoder.escape(text))
 
-    def sequences(self, messages: list[Message], tools: Tools = None, start: int = 0) -> list[Sequence]:
+    def document(self, text: str, limit: int | None = None) -> Sequence:
+        """Plain text to train on, with the end-of-text token."""
+        if self.encoder.control_pattern.match(text.lstrip()):
+            raise RowError("the text is a chat that a template has rendered: give its messages")
+        ids = [*self.leading_ids, *self._encode(self.encoder.escape(text), limit), self.end_of_text]
+        if limit and len(ids) > limit:
+            raise RowError(TOO_LONG)
+        return Sequence.of(ids[:1], ids[1:])
+
+    def sequences(
+        self, messages: list[Message], tools: Tools = None, start: int = 0, limit: int | None = None
+    ) -> list[Sequence]:
         """Every assistant turn from `start` on, each after exactly the prompt that inference would build.
 
         Turns share a sequence while each prompt extends the tokens so far. Qwen3.5 rewrites earlier turns after a
         new user message, so there a new sequence begins.
         """
+        messages, tools = self._escaped(messages, tools)
+        learned = [i for i in range(start, len(messages)) if messages[i]["role"] == "assistant"]
+        learned = [i for i in learned if messages[i].get("weight", 1)]
+        # The last turn is the likeliest to be too long, so it is tried first.
+        turns = [self._turn(messages[:index], messages[index], tools, limit) for index in reversed(learned)]
         sequences: list[Sequence] = []
-        for index in range(start, len(messages)):
-            if messages[index]["role"] != "assistant":
-                continue
-            turn = self._turn(messages[:index], messages[index], tools)
+        for turn in reversed(turns):
             if sequences and turn.ids[: len(sequences[-1].ids)] == sequences[-1].ids:
                 earlier = sequences.pop().mask
                 turn = Sequence(turn.ids, earlier + turn.mask[len(earlier) :])
@@ -89,42 +99,57 @@ class Renderer:
         stopped = bool(generated) and generated[-1] in self.stop_ids
         text = self.encoder.decode(generated[:-1] if stopped else generated)
         opened = self.encoder.decode(prompt[-8:]).rstrip().endswith(think.OPEN)
-        return Reply(text, think.final_answer(text, opened), stopped)
+        return Reply.of(text, stopped, opened)
 
     def save(self, folder: Path) -> None:
         pad = self.tokenizer.pad_token or self.tokenizer.eos_token or self.turn_end
         template.save_chat_settings(folder, self.template, self.turn_end, pad, self.stop_ids)
 
-    def _turn(self, history: list[Message], message: Message, tools: Tools) -> Sequence:
+    def _encode(self, escaped: str, limit: int | None) -> list[int]:
+        if limit and self.encoder.far_exceeds(escaped, limit):
+            raise RowError(TOO_LONG)
+        ids = self.encoder.encode(escaped)
+        if limit and len(ids) > limit:
+            raise RowError(TOO_LONG)
+        return ids
+
+    def _turn(self, history: list[Message], message: Message, tools: Tools, limit: int | None) -> Sequence:
         reasoning = message.get("reasoning_content", "").strip()
-        prompt = self.prompt_text(history, tools, thinking=bool(reasoning))
+        prompt = self._render(history, tools, bool(reasoning), add_generation_prompt=True)
         whole = self._render([*history, message], tools, bool(reasoning), add_generation_prompt=False)
         end = whole.rfind(self.turn_end)
         if not whole.startswith(prompt) or end < len(prompt):
             raise RowError("the chat template renders a reply after another prompt than it generates from")
         reply = whole[len(prompt) : end + len(self.turn_end)]
-        calls = [call["function"]["name"] for call in message.get("tool_calls", [])]
-        if any(self.encoder.escape(part, reply=True) not in reply for part in [reasoning, *calls]):
+        made = [call["function"] for call in message.get("tool_calls", [])]
+        if any(part not in reply for part in [reasoning, *(call["name"] for call in made)]):
             raise RowError("the chat template has no place for reasoning or tool calls")
-        prompt_ids, ids = self.encoder.encode(prompt), self.encoder.encode(prompt + reply)
+        if made and not calls.reads_back(think.final_answer(reply), made):
+            raise RowError("a tool call holds text that would end it early, such as </parameter>")
+        ids, prompt_ids = self._encode(prompt + reply, limit), self.encoder.encode(prompt)
+        if ids[: len(prompt_ids)] == prompt_ids:
+            return Sequence.of(prompt_ids, ids[len(prompt_ids) :])
         # Some tokenizers merge across the boundary, where generation cannot.
-        extends = ids[: len(prompt_ids)] == prompt_ids
-        return Sequence.of(prompt_ids, ids[len(prompt_ids) :] if extends else self.encoder.encode(reply))
+        return Sequence.of(prompt_ids, self._encode(reply, limit and max(1, limit - len(prompt_ids))))
 
-    def _render(self, messages: list[Message], tools: Tools, thinking: bool, add_generation_prompt: bool) -> str:
-        escaped = [self.encoder.escape(message, reply=message["role"] == "assistant") for message in messages]
+    def _escaped(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """Tools are wrapped as OpenAI's API has them, which is how a server will show them to the model."""
+        escape = self.encoder.escape
+        escaped = [
+            {
+                key: escape(value, key != "tool_calls" and message["role"] == "assistant")
+                for key, value in message.items()
+            }
+            for message in messages
+        ]
+        wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools or []]
+        return escaped, escape(wrapped) or None
+
+    def _render(self, escaped: list[Message], tools: Tools, thinking: bool, add_generation_prompt: bool) -> str:
         try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    escaped,
-                    tools=self.encoder.escape(tools) or None,
-                    chat_template=self.template,
-                    tokenize=False,
-                    add_generation_prompt=add_generation_prompt,
-                    enable_thinking=thinking,
-                )
-            )
-        except TemplateError as error:
+            options = {"add_generation_prompt": add_generation_prompt, "enable_thinking": thinking}
+            return self._fill(messages=escaped, tools=tools, documents=None, **options)
+        except (TemplateError, TypeError) as error:
             raise RowError(f"the chat template refuses it: {error}") from None
 
     def _find_turn_end(self) -> str:

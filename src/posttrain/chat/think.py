@@ -1,6 +1,21 @@
 """Think tags: telling reasoning from the answer."""
 
+from dataclasses import dataclass
+
 OPEN, CLOSE = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    """All that was generated, less the stop token."""
+    answer: str
+    """The text after the reasoning."""
+    stopped: bool
+
+    @classmethod
+    def of(cls, text: str, stopped: bool = True, opened: bool = False) -> "Reply":
+        return cls(text, final_answer(text, opened), stopped)
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
@@ -13,6 +28,8 @@ def split_reasoning(text: str) -> tuple[str, str]:
 
 def final_answer(reply: str, opened: bool = False) -> str:
     """What follows the reasoning: nothing, if it never ends. `opened` says that the prompt began it."""
-    if CLOSE in reply:
-        return reply.rpartition(CLOSE)[2].strip()
-    return "" if opened or reply.lstrip().startswith(OPEN) else reply
+    _, closed, answer = reply.rpartition(CLOSE)
+    if opened and not closed:
+        return ""
+    # Reasoning that begins again and never ends is no answer either.
+    return answer.partition(OPEN)[0].strip() if closed or OPEN in answer else answer

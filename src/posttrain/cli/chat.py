@@ -1,5 +1,3 @@
-import json
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +30,5 @@ def chat(
     folder = Path(model).resolve()
     reads = [str(folder), *(str(path.resolve()) for path in model_files(folder) if path.is_symlink())]
     options = {"prompt": prompt, "system": system, "thinking": thinking, "temperature": temperature}
-    request = json.dumps(options | {"folder": str(folder), "max_new_tokens": max_new_tokens})
-    runtime = open_runtime(where, names=["train"])
-    command = runtime.command(["chat", request], runtime.images.get("train"), reads)
-    os.execvpe(command.arguments[0], command.arguments, command.env)
+    request = options | {"folder": str(folder), "max_new_tokens": max_new_tokens}
+    open_runtime(where, names=["train"]).hand_over("chat", request, reads)

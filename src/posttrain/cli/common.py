@@ -8,17 +8,20 @@ from typing import Annotated, Any
 from rich.console import Console
 from typer import Argument, Option
 
+from posttrain.data.locate import find_files
 from posttrain.errors import InputError, suggest
 from posttrain.launch.follow import relevant_jobs
 from posttrain.launch.progress import console
 from posttrain.launch.runtime import Runtime
 from posttrain.launch.slurm import AwayError
 from posttrain.launch.start import stale_images
-from posttrain.plan.plan import Plan, make_plan
+from posttrain.plan.plan import Plan, make_plan, retraining_warnings
 from posttrain.plan.smoke import shrink, smoke_mode, smoke_warning
 from posttrain.recipe.load import ACCOUNT, detect_site, load_recipe, load_site
+from posttrain.recipe.rewards import Function, Reward
 from posttrain.recipe.schema import Recipe
 from posttrain.recipe.site import FLAVORS, Site
+from posttrain.recipe.source import Source
 from posttrain.report.status import run_status
 from posttrain.report.tables import scores_table
 from posttrain.store.results import Store
@@ -44,6 +47,9 @@ ReasonOption = Annotated[str, Option(help="Why, recorded with the override.")]
 SetOption = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Changes one setting. Repeatable.")]
 # Make hands over SET as one word, which no shell has looked into.
 SetsOption = Annotated[str, Option("--sets", hidden=True)]
+SourceOption = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="A source's key, as in columns.prompt=q. Repeatable.")
+]
 UntilOption = Annotated[str | None, Option(metavar="STAGE", help="Stops after this stage and its gate.")]
 RerunOption = Annotated[list[str] | None, Option(metavar="STAGE", help="Computes a stage or step again. Repeatable.")]
 JsonOption = Annotated[bool, Option("--json", help="Prints JSON.")]
@@ -96,7 +102,25 @@ def plan_on(
     plan = make_plan(recipe, Path(site.workdir), until, rerun or [], online, mode)
     large = site.cluster and not smoke and until != "fetch"
     untried = smoke_warning(recipe, Store(Path(site.workdir)), site.name, runtime.images) if large else None
-    return replace(plan, warnings=[*plan.warnings, *stale_images(runtime), *filter(None, [untried])])
+    return replace(
+        plan,
+        warnings=[
+            *plan.warnings,
+            *stale_images(runtime),
+            *retraining_warnings(plan, Store(Path(site.workdir))),
+            *filter(None, [untried]),
+        ],
+    )
+
+
+def files_read(source: Source, rewards: list[Reward]) -> list[str]:
+    """What an image must have bound, once each is known to exist."""
+    others = [Path(reward.path) for reward in rewards if isinstance(reward, Function)]
+    others += [Path(source.held_out)] if isinstance(source.held_out, str) else []
+    if missing := [path for path in others if not path.is_file()]:
+        raise InputError(f"The file {missing[0]} does not exist.")
+    paths = [*find_files(source.path or "", source.split), *others]
+    return list({str(place) for path in paths for place in (path, path.resolve())})
 
 
 def find_run(name: str | None, site: str | None, workdir: Path | None, account: str | None) -> Run:

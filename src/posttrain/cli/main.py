@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from posttrain import __version__
-from posttrain.cli import cancel, chat, doctor, image, init, logs, plan, reproduce, run, status
+from posttrain.cli import cancel, chat, data, doctor, image, init, logs, plan, reproduce, run, score, status
 from posttrain.errors import InputError, PosttrainError
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,6 +18,8 @@ for command in (
     logs.logs,
     cancel.cancel,
     chat.chat,
+    data.data,
+    score.score,
     reproduce.reproduce,
     doctor.doctor,
 ):

@@ -42,7 +42,7 @@ def plan(
     run = Run(Store(Path(where.workdir)), made.recipe.name)
     jobs = submit.jobs_for(submit.outstanding(made, run), made, runtime, run) if where.cluster else []
     if scripts:
-        _write_scripts(jobs, runtime, run, scripts)
+        _write_scripts(jobs, runtime.passing(judge.key_variable for judge in made.recipe.judges), run, scripts)
     kept, memory = reused(made, set(run.store.finished(made.steps))), memory_floor(made.recipe)
     unresolved = [f"{hub}@{revision}" for _, hub, revision in sorted(made.unresolved)]
     if as_json:

@@ -7,7 +7,7 @@ stages:                              # each starts from the one before
   sft:
     data:
       - {hub: yahma/alpaca-cleaned, limit: 400}
-      # - {path: chats.jsonl}        # messages, ShareGPT, Alpaca or question/answer; relative to this file
+      # - {path: chats.jsonl}        # relative to this file; `posttrain data chats.jsonl` shows how it is read
     max_length: 512                  # longer rows are dropped and counted
     batch_size: 8                    # rows for each optimiser step
     steps: 40                        # or epochs
@@ -20,7 +20,7 @@ stages:                              # each starts from the one before
 
   # grpo:
   #   data: [{path: sums.jsonl}]     # `question` and `answer`
-  #   rewards: [math]                # or choice
+  #   rewards: [math]                # or choice, exact, ifeval, a judge, or mine.py:function
   #   group_size: 8
 
 eval:                                # scored on the base and after every stage

@@ -1,63 +1,78 @@
-"""Reading a source while counting every row that is lost, and why."""
+"""Counting every row that is lost, and why."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-from posttrain.data.normalise import Row, normalise
-from posttrain.data.read import RawRow
-from posttrain.errors import InputError, RowError
-from posttrain.recipe.common import RowKind
+from posttrain.errors import TOO_LONG, InputError
 
-T = TypeVar("T")
-TOO_LONG = "longer than max_length"
+DUPLICATE = "a duplicate of an earlier row"
+CONTAMINATED = "holds a question of the evaluation task"
+HELD_OUT_PROMPT = "has the prompt of a held-out row"
+# These were asked for, so they count towards no limit.
+UNWANTED, HELD_OUT = "left out by `where`", "held out by its id"
+# Reasons may quote a row, and the manifest should stay small.
+MAX_REASONS, OTHER = 50, "other reasons"
 
 
 @dataclass
 class Tally:
     label: str
     read: int = 0
+    """Rows that were asked for."""
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
+    left_out: Counter[str] = field(default_factory=Counter)
 
     @property
     def kept(self) -> int:
         return self.read - self.counts.total()
 
-    def convert(self, rows: Iterable[RawRow], kind: RowKind, use: Callable[[Row], T]) -> Iterator[T]:
-        """Each row normalised and passed through `use`, which may refuse it too."""
-        for row in rows:
-            self.read += 1
-            try:
-                if row.fault:
-                    raise RowError(row.fault)
-                yield use(normalise(row.value, kind))
-            except (RowError, RecursionError) as error:
-                reason = str(error) if isinstance(error, RowError) else "nested too deeply"
-                self.counts[reason] += 1
-                self.first.setdefault(reason, row.place)
+    def drop(self, reason: str, place: str) -> None:
+        if reason not in self.first and len(self.first) >= MAX_REASONS and self._limit_for(reason) == "max_dropped":
+            reason = reason if reason in (UNWANTED, HELD_OUT) else OTHER
+        (self.left_out if reason in (UNWANTED, HELD_OUT) else self.counts)[reason] += 1
+        self.first.setdefault(reason, place)
 
     def lines(self) -> list[str]:
-        return [
-            f"{count} of {self.read} rows dropped: {reason}. The first: {self.first[reason]}"
-            for reason, count in self.counts.most_common(10)
-        ]
+        shown = self.counts.most_common(10)
+        lines = [f"{n} of {self.read} rows dropped: {reason}. The first: {self.first[reason]}" for reason, n in shown]
+        rest = self.counts.total() - sum(count for _, count in shown)
+        return lines + ([f"{rest} more rows of {self.label} dropped, for other reasons."] if rest else [])
 
-    def check(self, max_dropped: float, max_too_long: float = 1) -> None:
-        too_long = self.counts[TOO_LONG]
+    def left_out_lines(self) -> list[str]:
+        return [f"{count} rows {reason}. The first: {self.first[reason]}" for reason, count in self.left_out.items()]
+
+    @staticmethod
+    def _limit_for(reason: str) -> str:
+        if reason.startswith((DUPLICATE, CONTAMINATED, HELD_OUT_PROMPT)):
+            return "max_removed"
+        return "max_too_long" if reason == TOO_LONG else "max_dropped"
+
+    def check(self, max_dropped: float, max_too_long: float = 1, max_removed: float = 1) -> None:
         if not self.read:
-            raise InputError(f"{self.label} has no rows, or none that `where` keeps.")
-        if not self.kept:
-            fault = "has no usable row"
-        elif self.counts.total() - too_long > max_dropped * self.read:
-            fault = f"loses more than {max_dropped:.0%} of its rows. Mend them, or in a stage raise max_dropped"
-        elif too_long > max_too_long * self.read:
-            fault = f"loses more than {max_too_long:.0%} of its rows by length. Raise max_length or max_too_long"
-        else:
-            return
-        raise InputError("\n  ".join([f"{self.label} {fault}:", *self.lines()]))
+            raise InputError(f"{self.label} has no rows{', or none that `where` keeps' if self.left_out else ''}.")
+        lost: Counter[str] = Counter()
+        for reason, count in self.counts.items():
+            lost[self._limit_for(reason)] += count
+        limits = {
+            "max_removed": (max_removed, " as overlaps. Set deduplicate or decontaminate to false, or raise"),
+            "max_dropped": (max_dropped, ". Mend them, leave them out with `where`, or in a stage raise"),
+            "max_too_long": (max_too_long, " by length. Raise max_length or"),
+        }
+        faults = [
+            f"loses more than {share:.0%} of its rows{fix} {key}"
+            for key, (share, fix) in limits.items()
+            if lost[key] > share * self.read
+        ]
+        if not self.kept and not (faults and lost["max_removed"]):
+            faults = ["has no usable row"]
+        if faults:
+            raise InputError("\n  ".join([f"{self.label} {faults[0]}:", *self.lines()]))
 
     def summary(self) -> dict[str, Any]:
-        dropped = {reason: {"count": count, "first": self.first[reason]} for reason, count in self.counts.items()}
-        return {"source": self.label, "read": self.read, "kept": self.kept, "dropped": dropped}
+        def described(counts: Counter[str]) -> dict[str, Any]:
+            return {reason: {"count": count, "first": self.first[reason]} for reason, count in counts.items()}
+
+        counted = {"dropped": described(self.counts), "left_out": described(self.left_out)}
+        return {"source": self.label, "read": self.read, "kept": self.kept} | counted

@@ -1,18 +1,18 @@
 """Tokenised examples, and the Parquet files in which `prepare` stores them."""
 
-from collections.abc import Iterable
+import json
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from posttrain.chat.render import Renderer, Sequence
-from posttrain.data.drops import TOO_LONG
 from posttrain.data.normalise import Row
-from posttrain.errors import RowError
 
 EXAMPLES = "examples.parquet"
 SPLIT = "split.parquet"
@@ -21,9 +21,20 @@ SCHEMA = pa.schema(
         "ids": pa.list_(pa.list_(pa.int32())),
         "mask": pa.list_(pa.list_(pa.bool_())),
         "chosen": pa.int32(),
-        "answer": pa.string(),
+        "row": pa.string(),
     }
 )
+TOKENS_PER_WRITE = 2**21
+
+
+class Compact(NamedTuple):
+    """An example in few objects, which pass quickly between processes."""
+
+    lengths: list[int]
+    ids: bytes
+    mask: bytes
+    chosen: int
+    row: str
 
 
 @dataclass(frozen=True)
@@ -33,49 +44,60 @@ class Example:
     sequences: list[Sequence]
     chosen: int = 0
     """In a pair, how many of the sequences belong to the chosen side."""
-    answer: str = ""
+    row: Row | None = None
+    """Beside a prompt, what its rewards read."""
 
     @property
     def length(self) -> int:
         return max(len(sequence.ids) for sequence in self.sequences)
 
-    @property
-    def prompt(self) -> list[int]:
-        """The tokens before the first reply."""
-        first = self.sequences[0]
-        return first.ids[: first.mask.index(True)] if True in first.mask else first.ids
+    def compact(self) -> Compact:
+        ids = b"".join(array("i", sequence.ids) for sequence in self.sequences)
+        mask = b"".join(bytes(sequence.mask) for sequence in self.sequences)
+        lengths = [len(sequence.ids) for sequence in self.sequences]
+        return Compact(lengths, ids, mask, self.chosen, json.dumps(self.row))
 
 
-def tokenise(row: Row, renderer: Renderer, max_length: int, thinking: bool = False) -> Example:
+def tokenise(row: Row, renderer: Renderer, max_length: int | None, thinking: bool = False) -> Example:
     """A long row is dropped whole. Cutting it would lose its stop token, or a whole side of a pair."""
     tools = row.get("tools")
-    if "messages" in row:
-        example = Example(renderer.sequences(row["messages"], tools))
-    elif "chosen" in row:
-        chosen, rejected = (
-            renderer.sequences(row["prompt"] + row[side], tools, len(row["prompt"])) for side in ("chosen", "rejected")
-        )
-        example = Example(chosen + rejected, chosen=len(chosen))
-    else:
-        example = Example([Sequence.of(renderer.prompt(row["prompt"], tools, thinking), [])], answer=row["answer"])
-    if example.length > max_length:
-        raise RowError(TOO_LONG)
-    return example
-
-
-def write_examples(folder: Path, examples: Iterable[Example]) -> None:
-    rows = (
-        {
-            "ids": [sequence.ids for sequence in example.sequences],
-            "mask": [sequence.mask for sequence in example.sequences],
-            "chosen": example.chosen,
-            "answer": example.answer,
-        }
-        for example in examples
+    if "text" in row:
+        return Example([renderer.document(row["text"], max_length)])
+    if "prompt" not in row:
+        return Example(renderer.sequences(row["messages"], tools, limit=max_length))
+    if "chosen" not in row:
+        return Example([Sequence.of(renderer.prompt(row["prompt"], tools, thinking, max_length), [])], row=row)
+    chosen, rejected = (
+        renderer.sequences(row["prompt"] + row[side], tools, len(row["prompt"]), max_length)
+        for side in ("chosen", "rejected")
     )
-    with pq.ParquetWriter(folder / EXAMPLES, SCHEMA, compression="zstd") as writer:
-        while batch := list(islice(rows, 1024)):
-            writer.write_table(pa.Table.from_pylist(batch, SCHEMA))
+    return Example(chosen + rejected, chosen=len(chosen))
+
+
+def write_examples(folder: Path, examples: Iterable[Compact]) -> None:
+    with pq.ParquetWriter(folder / EXAMPLES, SCHEMA, compression="zstd", use_dictionary=False) as writer:
+        for batch in _batches(examples):
+            writer.write_table(_table(batch))
+
+
+def _batches(examples: Iterable[Compact]) -> Iterator[list[Compact]]:
+    batch, tokens = [], 0
+    for example in examples:
+        batch.append(example)
+        if (tokens := tokens + len(example.mask)) >= TOKENS_PER_WRITE:
+            yield batch
+            batch, tokens = [], 0
+    if batch:
+        yield batch
+
+
+def _table(batch: list[Compact]) -> pa.Table:
+    lengths, ids, masks, chosen, rows = zip(*batch, strict=True)
+    inner = np.cumsum([0, *(length for each in lengths for length in each)], dtype=np.int32)
+    outer = np.cumsum([0, *map(len, lengths)], dtype=np.int32)
+    flat = np.frombuffer(b"".join(ids), np.int32), np.frombuffer(b"".join(masks), np.bool_)
+    nested = [pa.ListArray.from_arrays(outer, pa.ListArray.from_arrays(inner, values)) for values in flat]
+    return pa.table([*nested, chosen, rows], schema=SCHEMA)
 
 
 def write_split(folder: Path, train: list[int], validation: list[int]) -> None:
@@ -96,6 +118,8 @@ class Prepared:
     """A `prepare` result, memory-mapped through a cache file."""
 
     def __init__(self, folder: Path, cache: Path) -> None:
+        import datasets  # Slow to load, and `prepare` itself has no use for it.
+
         if not cache.exists():
             _unpack(folder / EXAMPLES, cache)
         self.dataset = datasets.Dataset.from_file(str(cache))
@@ -105,6 +129,6 @@ class Prepared:
         self.validation: list[int] = [index for index, held_out in rows if held_out]
 
     def __getitem__(self, index: int) -> Example:
-        row = self.dataset[index]
-        sequences = [Sequence(ids, mask) for ids, mask in zip(row["ids"], row["mask"], strict=True)]
-        return Example(sequences, row["chosen"], row["answer"])
+        stored = self.dataset[index]
+        sequences = [Sequence(ids, mask) for ids, mask in zip(stored["ids"], stored["mask"], strict=True)]
+        return Example(sequences, stored["chosen"], json.loads(stored["row"]))

@@ -1,87 +1,152 @@
-"""One message in any known spelling to an OpenAI-style message."""
+"""Messages in any known spelling to OpenAI-style ones."""
 
 import json
-import math
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from posttrain.chat.think import CLOSE, OPEN, split_reasoning
+from posttrain.data.python_calls import parse_calls
+from posttrain.data.raw import MAX_MESSAGES
+from posttrain.data.values import decoded, fields, text
 from posttrain.errors import RowError
+from posttrain.recipe.common import as_list
 
 Message = dict[str, Any]
 
 ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "function_call": "assistant",
-    "tool": "tool",
-    "observation": "tool",
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "environment", "function", "function_response", "ipython"), "tool"),
 }
+PLAIN = {"role", "content"}
+PARTS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **dict.fromkeys(("reasoning", "thinking"), "reasoning"),
+    **dict.fromkeys(("tool_call", "tool_use", "function_call"), "call"),
+    "tool_result": "result",
+}
+# Dolci's system prompts ask for OLMo's call notation, and the template will teach another.
+_OLMO_NOTATION = re.compile(r" ?\b[A-Z][^.\n]{0,100}<(functions|function_calls)></\1> XML tags\.")
 
 
-def fields(value: Any, what: str) -> dict[str, Any]:
-    """An object's filled fields, under lower-case names."""
-    if not isinstance(value, dict):
-        raise RowError(f"{what} is not an object")
-    return {key.strip().lower(): item for key, item in value.items() if item is not None}
+def conversation(items: list[Any]) -> list[Message]:
+    if len(items) > MAX_MESSAGES:
+        raise RowError(f"more than {MAX_MESSAGES:,} messages")
+    messages: list[Message] = []
+    ids: list[Any] = []
+    results: list[tuple[int, Message]] = []
+    for message, identity in (pair for item in items for pair in _read(item)):
+        if message["role"] == "tool":
+            # The ids are not rendered, so only their order ties results to calls.
+            results.append((ids.index(identity) if identity and identity in ids else len(ids), message))
+            results.sort(key=lambda result: result[0])
+            messages[len(messages) + 1 - len(results) :] = [result for _, result in results]
+        elif message["role"] != "system" or message["content"].strip():
+            messages.append(message)
+            ids, results = identity or [], []
+    return messages
 
 
-def text(value: Any) -> str:
-    if isinstance(value, list):
-        parts = [fields(part, "a part of a message") for part in value]
-        if any(part.get("type") != "text" for part in parts):
-            raise RowError("a message has parts that are not text")
-        return "".join(text(part.get("text", part.get("value"))) for part in parts)
-    if type(value) not in (str, int, float) or (isinstance(value, float) and not math.isfinite(value)):
-        raise RowError("a text field is missing or holds something else")
-    # Spreadsheets and pandas write 12 as 12.0.
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+def declared_tools(items: Any) -> list[Any]:
+    """Dolci keeps the definitions in a message."""
+    messages = (
+        [item for item in items if isinstance(item, dict) and item.keys() != PLAIN] if isinstance(items, list) else []
+    )
+    written = (fields(message, "a message").get("functions") for message in messages)
+    return [tool for each in written for tool in as_list(decoded(each, "the tools") or [])]
 
 
-def decoded(value: Any, what: str) -> Any:
-    """A JSON value, which the file may hold as a string."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise RowError(f"{what} are not valid JSON") from None
-
-
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = fields(call, "a tool call")
-    function = fields(function.get("function", function), "a tool call")
-    arguments = decoded(function.get("arguments", {}), "a tool call's arguments")
-    if not isinstance(arguments, dict):
-        raise RowError("a tool call's arguments are not an object")
-    return {"type": "function", "function": {"name": text(function.get("name")), "arguments": arguments}}
-
-
-def message(raw: Any) -> Message:
-    given = fields(raw, "a message")
+def _read(raw: Any) -> Iterator[tuple[Message, Any]]:
+    """Each message, with the ids of its calls or the id of the call that it answers."""
+    given = fields(decoded(raw, "the messages") if isinstance(raw, str) and raw[:1] == "{" else raw, "a message")
     spelled = text(given.get("role", given.get("from", ""))).strip().lower()
     if spelled not in ROLES:
         raise RowError(f"a message has the unknown role '{spelled[:20]}'")
-    if any(given.get(key) not in (None, "", "null") for key in ("functions", "function_calls", "function_call")):
-        raise RowError("tools are written as `functions` or `function_calls`, not as `tools` and `tool_calls`")
-    content = text(given.get("content", given.get("value", "")))
-    if ROLES[spelled] != "assistant":
-        return {"role": ROLES[spelled], "content": content}
-    calls = given.get("tool_calls", [])
-    if spelled == "function_call":
-        calls, content = content, ""
-    calls = decoded(calls, "tool calls")
-    reasoning = text(given.get("reasoning_content", given.get("reasoning", "")))
-    return _reply(content, reasoning, [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])])
+    role, content = ROLES[spelled], given.get("content", given.get("value", ""))
+    if role == "tool" and not _has_parts(content) and isinstance(content, dict | list):
+        content = _as_json(content)
+    parts = _parts([{"type": "tool_call", "value": content}] if spelled == "function_call" else content)
+    if role == "assistant":
+        yield _reply(parts, given)
+        return
+    if parts["reasoning"] or parts["call"] or _calls(given):
+        raise RowError("a message that is not the assistant's holds reasoning or tool calls")
+    for result in parts["result"]:
+        yield {"role": "tool", "content": "".join(_parts(result.get("content", ""))["text"])}, result.get("tool_use_id")
+    if parts["text"] or not parts["result"]:
+        said = "".join(parts["text"])
+        said = _OLMO_NOTATION.sub("", said).strip() if "functions" in given and role == "system" else said
+        yield {"role": role, "content": said}, given.get("tool_call_id") if role == "tool" else None
 
 
-def _reply(content: str, reasoning: str, calls: list[dict[str, Any]]) -> Message:
-    if not reasoning:
-        if content.lstrip().startswith(OPEN) and CLOSE not in content:
-            raise RowError("a reply's reasoning is never closed")
-        reasoning, content = split_reasoning(content)
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError:
+        raise RowError("a tool's result is not text or JSON") from None
+
+
+def _has_parts(content: Any) -> bool:
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in as_list(content)]
+    return bool(kinds) and all(isinstance(kind, str) and kind in (*PARTS, "image", "image_url") for kind in kinds)
+
+
+def _parts(content: Any) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": [], "result": []}
+    for item in as_list(content):
+        if not isinstance(item, dict):
+            found["text"].append(text(item))
+            continue
+        part = fields(item, "a part of a message")
+        spelled = text(part.get("type", "text")).strip().lower()
+        if (kind := PARTS.get(spelled)) is None:
+            raise RowError(f"a message has a part of type '{spelled[:20]}', and only text is trained")
+        value = next((part[key] for key in (spelled, "text", "value", "content") if key in part), None)
+        if kind == "call":
+            found[kind] += [part] if value is None else as_list(decoded(value, "tool calls"))
+        else:
+            found[kind].append(part if kind == "result" else text(value))
+    return found
+
+
+def _calls(given: dict[str, Any]) -> list[Any]:
+    written = given.get("function_calls")
+    if isinstance(written, str) and not re.match(r"\s*(\[\s*)?\{|\s*(null|None)\s*$", written):
+        return parse_calls(written)
+    listed = (
+        decoded(given[key], "tool calls") for key in ("tool_calls", "function_call", "function_calls") if key in given
+    )
+    return [call for calls in listed if calls for call in as_list(calls)]
+
+
+def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = fields(decoded(call.get("function", call), "tool calls"), "a tool call")
+    written = next((function[key] for key in ("arguments", "input", "parameters", "args") if key in function), None)
+    arguments = decoded(written, "a tool call's arguments")
+    if not isinstance(arguments, dict | None):
+        raise RowError("a tool call's arguments are not an object")
+    if not (name := text(function.get("name", "")).strip()):
+        raise RowError("a tool call has no name")
+    return {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
+
+
+def _reply(parts: dict[str, list[Any]], given: dict[str, Any]) -> tuple[Message, list[Any]]:
+    if parts["result"]:
+        raise RowError("a reply holds a tool's result")
+    content = "".join(parts["text"])
+    beside = next((given[key] for key in ("reasoning_content", "reasoning", "thinking") if given.get(key)), "")
+    reasoning = "\n\n".join(parts["reasoning"]) or text(beside)
+    if content.lstrip().startswith(OPEN) and CLOSE not in content:
+        raise RowError("a reply's reasoning is never closed")
+    if not reasoning or content.lstrip().startswith(OPEN):
+        inline, content = split_reasoning(content)
+        reasoning = reasoning or inline
+    calls = [fields(decoded(call, "tool calls"), "a tool call") for call in parts["call"] or _calls(given)]
     if not content.strip() and not calls:
         raise RowError("a reply is empty")
-    extras = {"reasoning_content": reasoning, "tool_calls": calls}
-    return {"role": "assistant", "content": content} | {key: value for key, value in extras.items() if value}
+    extras = {"reasoning_content": reasoning, "tool_calls": [_tool_call(call) for call in calls]}
+    reply: Message = {"role": "assistant", "content": content} | {key: value for key, value in extras.items() if value}
+    # OpenAI's mark for a reply that is context, and is not to be learned.
+    return reply | ({"weight": 0} if given.get("weight") == 0 else {}), [call.get("id") for call in calls]

@@ -1,22 +1,21 @@
 """Choosing which examples validate, and how often each of the others trains."""
 
 import random
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 
 def hold_out(prompts: Sequence[Hashable], count: int, rng: random.Random) -> list[int]:
     """Up to `count` examples. Those that share a prompt stay together, so none is both trained and validated on."""
-    by_prompt = defaultdict(list)
-    for index, prompt in enumerate(prompts):
-        by_prompt[prompt].append(index)
-    groups = list(by_prompt.values())
-    rng.shuffle(groups)
-    held: list[int] = []
-    for group in groups:
-        if len(held) + len(group) <= count:
-            held += group
-    return sorted(held)
+    sizes = Counter(prompts)
+    order, held = list(sizes), set()
+    rng.shuffle(order)
+    for prompt in order:
+        if sizes[prompt] <= count:
+            held.add(prompt)
+            count -= sizes[prompt]
+    return [index for index, prompt in enumerate(prompts) if prompt in held]
 
 
 def mix(sources: list[list[int]], weights: list[float], rng: random.Random) -> list[list[int]]:
@@ -27,3 +26,21 @@ def mix(sources: list[list[int]], weights: list[float], rng: random.Random) -> l
         passes, rest = divmod(max(1, round(total * weight / sum(weights))), len(examples))
         mixed.append(examples * passes + sorted(rng.sample(examples, rest)))
     return mixed
+
+
+def shares(examples: Iterable[tuple[Hashable, int]]) -> dict[Any, dict[str, float]]:
+    """From each example's group and tokens: how much of the whole each group is."""
+    rows: Counter[Hashable] = Counter()
+    tokens: Counter[Hashable] = Counter()
+    for group, size in examples:
+        rows[group] += 1
+        tokens[group] += size
+    return {
+        group: {
+            "examples": count,
+            "tokens": tokens[group],
+            "row_share": round(count / rows.total(), 4),
+            "token_share": round(tokens[group] / tokens.total(), 4),
+        }
+        for group, count in rows.most_common()
+    }

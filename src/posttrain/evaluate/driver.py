@@ -12,6 +12,7 @@ from posttrain.evaluate.items import Item
 from posttrain.evaluate.tasks import METRIC, OwnTask
 from posttrain.files import hash_json
 from posttrain.recipe.evaluation import StockTask, StopTask, Task
+from posttrain.rewards.scorer import Scorer
 
 Score = dict[str, Any]
 """`prompt` (chat or plain), `mean`, and `items`, each with an `id`, a `score` and any `reply`."""
@@ -36,9 +37,9 @@ def _score(entries: list[dict[str, Any]], chat: bool) -> Score:
     return {"prompt": "chat" if chat else "plain", "mean": statistics.fmean(known) if known else None, "items": entries}
 
 
-def score_own(engine: Engine, task: Task, items: list[Item], chat: bool) -> Score:
+def score_own(engine: Engine, task: Task, items: list[Item], chat: bool, scorer: Scorer | None = None) -> Score:
     engine.thinking = task.thinking
-    samples = _samples(engine, {"own": OwnTask("own", task, items, chat)}, chat, None)["own"]
+    samples = _samples(engine, {"own": OwnTask("own", task, items, chat, scorer)}, chat, None)["own"]
     return _score([_entry(items[sample["doc_id"]], sample, METRIC) for sample in samples], chat)
 
 

@@ -2,18 +2,17 @@
 
 import random
 from bisect import bisect_right
-from collections.abc import Iterable
 from typing import Any
 
 from posttrain.chat.render import Message, Renderer
 from posttrain.data import needle
-from posttrain.data.drops import Tally
 from posttrain.data.normalise import Row
 from posttrain.data.plain import plain_prompt
-from posttrain.data.read import RawRow
+from posttrain.data.sift import Columns
 from posttrain.errors import InputError, RowError
-from posttrain.recipe.evaluation import AnswersTask, NeedleTask, PreferenceTask, StopTask, Task
-from posttrain.rewards.registry import check_answer
+from posttrain.recipe.common import as_list
+from posttrain.recipe.evaluation import NeedleTask, PreferenceTask, StopTask, Task
+from posttrain.rewards.scorer import Scorer
 
 Item = dict[str, Any]
 """A `prompt`, with an `answer` or `choices` as its task needs, and perhaps worked `examples` for a plain prompt."""
@@ -57,28 +56,23 @@ def stop_items(task: StopTask) -> list[Item]:
     return [{"prompt": _user(ask.format(thing))} for thing in _THINGS.split() for ask in _ASKS][: task.limit]
 
 
-def file_items(task: Task, rows: Iterable[RawRow], tally: Tally, renderer: Renderer) -> list[Item]:
-    def checked(row: Row) -> Item:
-        if row.get("tools"):
-            raise RowError("evaluation does not take tools")
-        renderer.prompt(row["prompt"])
-        if isinstance(task, AnswersTask):
-            check_answer([task.reward], row.get("answer"))
-        if isinstance(task, PreferenceTask):
-            choices = [row[side][0]["content"].strip() for side in ("chosen", "rejected")]
-            if not all(choices):
-                raise RowError("a reply has no text")
-            return {"prompt": row["prompt"], "choices": choices}
-        return row
-
-    return list(tally.convert(rows, "preference" if isinstance(task, PreferenceTask) else "prompts", checked))
+def checked_item(task: Task, renderer: Renderer, scorer: Scorer | None, row: Row, columns: Columns) -> Item:
+    if row.get("tools"):
+        raise RowError("evaluation does not take tools")
+    renderer.prompt_text(row["prompt"])
+    if isinstance(task, PreferenceTask):
+        choices = [row[side][0]["content"].strip() for side in ("chosen", "rejected")]
+        if not all(choices):
+            raise RowError("a reply has no text")
+        return {"prompt": row["prompt"], "choices": choices}
+    return scorer.route(row, columns) if scorer else row
 
 
 def with_examples(items: list[Item], shots: int) -> list[Item]:
     """Spend the last items as worked examples for the others. A short file keeps half of its items to score."""
-    shots = min(shots, len(items) // 2)
+    shots = min(shots, len(items) // 2) if all("answer" in item for item in items[-shots:]) else 0
     examples = []
     for item in items[len(items) - shots :]:
-        solution = item.get("solution", item["answer"])
+        solution = item.get("solution", as_list(item["answer"])[0])
         examples += [*(m for m in item["prompt"] if m["role"] != "system"), {"role": "assistant", "content": solution}]
     return [item | {"examples": examples} for item in items[: len(items) - shots]]

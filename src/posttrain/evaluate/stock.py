@@ -1,7 +1,7 @@
 """lm-eval's own tasks, with their data sets taken from the store and not from the network."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,15 @@ def load_tasks(name: str, loader: Loader) -> dict[str, Any]:
     if any(task.config.unsafe_code for task in tasks.values()):
         raise InputError(f"The lm-eval task '{name}' runs generated code, which posttrain does not allow.")
     return tasks
+
+
+def questions(task: Any) -> Iterator[str]:
+    """Of each scored item, the longest of its own texts that its prompt shows, which leaves the template out."""
+    for item in task.eval_docs:
+        prompt = str(task.doc_to_text(item))
+        shown = (text for text in item.values() if isinstance(text, str) and text.strip() in prompt)
+        longest = max(shown, key=len, default="")
+        yield longest if 8 * len(longest) > min(len(prompt), 160) else prompt
 
 
 def configure(task: Any, settings: StockTask) -> None:

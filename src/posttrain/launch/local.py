@@ -10,6 +10,7 @@ from posttrain.launch.progress import console, following
 from posttrain.launch.runtime import Runtime
 from posttrain.launch.worker import Worker
 from posttrain.plan.checks import check_prepared
+from posttrain.report.mix import mix_lines
 from posttrain.store import locks
 from posttrain.store.runs import Run
 from posttrain.store.spec import Step
@@ -21,6 +22,8 @@ def announce(run: Run, step: Step, how: str) -> None:
     assert manifest is not None
     verdict = f": {manifest.result['verdict']}" if step.kind == "gate" else ""
     console.print(f"{step.name:<30} {how}{verdict}")
+    for line in mix_lines(manifest.result) if step.kind == "prepare" else []:
+        console.print(f"  {line}")
     for warning in manifest.warnings:
         console.print(f"  Warning: {warning}", style="yellow")
     check_prepared(step, manifest)

@@ -1,12 +1,14 @@
 """Running a recipe afresh with the code in a tag's images."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from posttrain.data.locate import find_files
 from posttrain.errors import InputError
 from posttrain.files import write_json
 from posttrain.images import transfer
@@ -57,12 +59,14 @@ def lock_recipe(original: RunLock, workdir: Path, sets: list[str]) -> dict[str, 
 
 def _local_paths(node: Any) -> Iterator[str]:
     """The files and folders that a recipe names, and what links among them lead to."""
-    if isinstance(node, str) and node.startswith("/") and Path(node).exists():
+    if isinstance(node, str) and node.startswith("/") and re.search(r"[*?[]", node) and not Path(node).exists():
+        yield from (str(place) for path in find_files(node) for place in (path, path.resolve()))
+    elif isinstance(node, str) and node.startswith("/") and Path(node).exists():
         yield from (node, str(Path(node).resolve()))
-        yield from (str(path.resolve()) for path in Path(node).glob("*") if path.is_symlink() and path.exists())
+        yield from (str(path.resolve()) for path in Path(node).rglob("*") if path.is_symlink() and path.exists())
     elif isinstance(node, dict | list):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _local_paths(child) if key in ("path", "model") or not isinstance(child, str) else []
+            yield from _local_paths(child) if key in ("path", "model", "held_out") or not isinstance(child, str) else []
 
 
 def plan_in_image(runtime: Runtime, workdir: Path, recipe: dict[str, Any] | str, original: RunLock | None) -> Plan:

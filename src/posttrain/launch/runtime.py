@@ -2,14 +2,16 @@
 
 import csv
 import io
+import json
 import os
 import subprocess
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, NoReturn
 
 from posttrain import shipped
 from posttrain.errors import InputError, error_for
@@ -46,6 +48,16 @@ class Runtime:
     def spec(self, step: Step, run: Run, rerun: bool = False) -> Spec:
         workdir = str(run.store.workdir)
         return Spec(step=step, workdir=workdir, run=run.name, rerun=rerun, image=self.image_for(step), dev=self.dev)
+
+    def passing(self, names: Iterable[str]) -> "Runtime":
+        """With further variables for the images. A job script holds only their names."""
+        passed = list(dict.fromkeys([*self.site.pass_env, *names]))
+        return replace(self, site=self.site.model_copy(update={"pass_env": passed}))
+
+    def hand_over(self, command: str, request: dict[str, Any], reads: Iterable[str], online: bool = False) -> NoReturn:
+        """Become a command of the heavy side, which then has this terminal."""
+        ready = self.command([command, json.dumps(request)], self.images.get("train"), reads, online)
+        os.execvpe(ready.arguments[0], ready.arguments, ready.env)
 
     @property
     def prefix(self) -> str:
@@ -107,10 +119,13 @@ class Runtime:
         raise InputError(f"{where} cannot run this posttrain's steps. Build or install it again. It said:\n  {last}")
 
 
+def _installed() -> bool:
+    return all(find_spec(name) for name in ("torch", "trl", "lm_eval", "peft", "math_verify"))
+
+
 def open_runtime(site: Site, dev: bool = False, names: Iterable[str] = ("train", "eval")) -> Runtime:
     """With those of the site's images that are there."""
-    installed = all(find_spec(name) for name in ("torch", "trl", "lm_eval", "peft", "math_verify"))
-    if site.container != "always" and installed:
+    if site.container != "always" and _installed():
         return Runtime(site, dev=dev)
     present = _present(site, names)
     if site.container != "never" and "train" in present:
@@ -124,7 +139,7 @@ def open_runtime(site: Site, dev: bool = False, names: Iterable[str] = ("train",
 
 def expected_runtime(site: Site, dev: bool = False) -> Runtime:
     """What a run would use, without reading an image. `train` need not be built yet."""
-    if site.container == "never" or (site.container == "auto" and find_spec("torch")):
+    if site.container == "never" or (site.container == "auto" and _installed()):
         return Runtime(site, dev=dev)
     paths = {"train": folder.current_path(site, "train", site.images["train"])} | _present(site, ["eval"])
     images = {

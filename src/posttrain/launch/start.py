@@ -1,6 +1,7 @@
 """Starting a run on its site."""
 
 import json
+import os
 from collections.abc import Sequence
 
 from posttrain import shipped
@@ -20,6 +21,8 @@ from posttrain.store.spec import Step
 def start(plan: Plan, runtime: Runtime, run: Run, overrides: Sequence[str] = (), reason: str = "") -> None:
     """Locally this returns when the run is over, and on Slurm when it is submitted."""
     busy = f"The run '{run.name}' is already going. `posttrain status {run.name}` shows how far it is."
+    _require_keys(plan, runtime, run)
+    runtime = runtime.passing(judge.key_variable for judge in plan.recipe.judges)
     with locks.hold(run.lock_file, busy):
         gates = [_failed_gate(plan, run, stage) for stage in overrides]
         if runtime.site.cluster:
@@ -38,6 +41,17 @@ def start(plan: Plan, runtime: Runtime, run: Run, overrides: Sequence[str] = (),
         if runtime.images:
             _try_out(plan.wanted, runtime, run, sample=False)
         LocalExecutor(plan.wanted, runtime, run).execute(plan.rerun)
+
+
+def _require_keys(plan: Plan, runtime: Runtime, run: Run) -> None:
+    for judge in plan.recipe.judges:
+        if judge.key_variable in runtime.site.env:
+            raise InputError(f"A site's env is written into job scripts. Export {judge.key_variable} in your shell.")
+    finished = reused(plan, set(run.store.finished(plan.steps)))
+    for step in plan.wanted:
+        for judge in plan.recipe.judges_of(step.stage, step.kind) if step.id not in finished else []:
+            if judge.needs_key and not os.environ.get(judge.key_variable, "").strip():
+                raise InputError(f"{step.name}: the judge '{judge.label}' needs a key. Export {judge.key_variable}.")
 
 
 def stale_images(runtime: Runtime) -> list[str]:

@@ -1,17 +1,19 @@
 """What can be known to be wrong, or doubtful, without the model's weights or the network."""
 
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from posttrain.data import toy
-from posttrain.data.drops import Tally
-from posttrain.data.read import JSON_SUFFIXES, read_file, select
+from posttrain.data.locate import JSON, TABLES, find_files
+from posttrain.data.read import read_local
+from posttrain.data.sift import Sieve
+from posttrain.data.where import keeps
 from posttrain.errors import InputError
 from posttrain.model.folder import context_length
-from posttrain.recipe.common import RowKind, Source
+from posttrain.recipe.common import RowKind
 from posttrain.recipe.evaluation import Eval, NeedleTask, PreferenceTask, StockTask
 from posttrain.recipe.schema import Recipe, TinyBase
+from posttrain.recipe.source import Source
 from posttrain.recipe.stages import STAGE_KINDS, Stage
 from posttrain.store.results import Manifest
 from posttrain.store.spec import Step
@@ -32,7 +34,6 @@ KNOWN = {
 }
 # A plan answers within a second, so it counts the rows of small files only.
 COUNT_BELOW = 8 * 2**20
-SAMPLE = 100
 
 
 def shape_of(recipe: Recipe) -> Shape:
@@ -78,14 +79,14 @@ def _count_rows(source: Source, kind: RowKind) -> int | None:
     """At most how many rows a source gives, where that is quick to tell. Data of the wrong kind is refused."""
     if source.generated:
         return min(toy.SETS[source.generated][0], source.limit or 2**32)
-    path = Path(source.path or "")
-    if path.suffix.lower() not in JSON_SUFFIXES or path.stat().st_size > COUNT_BELOW:
+    paths = find_files(source.path, source.split) if source.path else []
+    plain = all(path.suffix.lower() in (*JSON, *TABLES) for path in paths)
+    if not paths or not plain or sum(path.stat().st_size for path in paths) > COUNT_BELOW:
         return source.limit
-    rows = list(select(read_file(path, source.label), source))
-    tally = Tally(source.label)
-    if not any(tally.convert(islice(rows, 0, None, 1 + len(rows) // SAMPLE), kind, bool)):
-        tally.check(max_dropped=1)
-    return len(rows)
+    rows, sieve = list(read_local(source)), Sieve(source, kind, lambda row, columns: True)
+    if not any(sieve.kept(rows)):
+        sieve.tally.check(max_dropped=1)
+    return min(sum(keeps(source.where, row.value) for row in rows), source.limit or 2**32)
 
 
 def warnings_for(recipe: Recipe) -> list[str]:

@@ -1,22 +1,31 @@
 """A recipe's stages as steps, in an order that finds bad data before any training."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from posttrain.data import toy
-from posttrain.data.read import check_readable
+from posttrain.data.locate import ending, find_files
+from posttrain.errors import InputError
 from posttrain.files import hash_json
 from posttrain.model.folder import model_files
 from posttrain.plan.sources import Identities, Repository, model_repository
-from posttrain.recipe.common import Settings, Source
-from posttrain.recipe.evaluation import StockTask, Task
+from posttrain.recipe.common import Settings
+from posttrain.recipe.evaluation import AnswersTask, StockTask, StopTask, Task
+from posttrain.recipe.rewards import Function, Reward
 from posttrain.recipe.schema import BASE, Recipe, TinyBase
-from posttrain.recipe.stages import Dpo
+from posttrain.recipe.source import Source
+from posttrain.recipe.stages import Dpo, Grpo, Stage
 from posttrain.store.spec import REVISIONS, Step
 
 # Which of a stage's settings each of its steps is keyed by. Training is keyed by all but the first set.
 SPEED_ONLY = {"save_every", "micro_batch_tokens", "gradient_checkpointing", "pack", "resources"}
-PREPARING = {"kind", "max_length", "max_too_long", "max_dropped", "validation", "rewards", "max_new_tokens", "thinking"}
+PREPARING = {
+    *("kind", "max_length", "max_too_long", "max_dropped", "max_removed", "deduplicate", "validation"),
+    *("max_new_tokens", "thinking"),
+}
+# These reach the key of `prepare` by what they stand for.
+NAMING = {"data", "rewards", "decontaminate"}
 ORDERING = {"batch_size", "steps", "epochs"}
 GRADING = {"engine": "transformers", "grader": "lm-eval 0.4.13"}
 
@@ -27,7 +36,15 @@ def _chosen(settings: Settings, **fields: set[str]) -> dict[str, Any]:
 
 def _selection(sources: list[Source] | None) -> list[dict[str, Any]]:
     """How rows are taken from each source. What the source holds is in the key of its fetch."""
-    return [_chosen(source, include={"where", "limit", "weight"}) for source in sources or []]
+    keys = {"columns", "language", "where", "limit", "weight"}
+    return [
+        _chosen(source, include=keys | ({"held_out"} if isinstance(source.held_out, list) else set()))
+        for source in sources or []
+    ]
+
+
+def _rewards(owner: Stage | Task) -> list[Reward]:
+    return owner.rewards if isinstance(owner, Grpo) else [owner.reward] if isinstance(owner, AnswersTask) else []
 
 
 class Expansion:
@@ -38,10 +55,15 @@ class Expansion:
         """By step name, for the steps that read from the Hub."""
         self.models = {BASE: self._base()}
         self.gates: dict[str, str] = {}
+        self.functions: dict[str, dict[str, str]] = {}
+        """For each stage, the inputs that hold its reward functions."""
 
+        self.groups = {"eval": recipe.eval.tasks, "release": recipe.eval.release}
+        self.sets = {group: {name: self._set(group, name) for name in tasks} for group, tasks in self.groups.items()}
+        """For each task, the inputs that hold its questions."""
         prepared = {name: self._prepare(name) for name in recipe.stages}
-        self.items = self._items("eval", recipe.eval.tasks)
-        release = self._items("release", recipe.eval.release) if recipe.eval.release else None
+        self.items = self._items("eval")
+        release = self._items("release") if recipe.eval.release else None
         prompts: list[str] = ["plain", "chat"] if recipe.eval.base_prompt == "best" else [recipe.eval.base_prompt]
         self.evals = {BASE: self._eval(BASE, self.items, prompts)}
         for name in recipe.stages:
@@ -91,10 +113,53 @@ class Expansion:
         if source.path is None:
             settings = {"generated": source.generated, "tasks": toy.REVISION}
             return self._add(name, "fetch_data", settings, settings, {})
-        check_readable(Path(source.path))
-        path = Path(source.path).resolve()
-        identity = {"sha256": self.identities.sha256(path), "suffix": Path(source.path).suffix.lower()}
-        return self._add(name, "fetch_data", identity | {"path": str(path)}, identity, {}, reads=[str(path)])
+        paths = find_files(source.path, source.split)
+        if len(paths) == 1:
+            return self._fetch_file(name, paths[0])
+        top, reads = os.path.commonpath(paths), [str(path.resolve()) for path in paths]
+        identity = {"files": {os.path.relpath(path, top): self.identities.sha256(path.resolve()) for path in paths}}
+        return self._add(
+            name, "fetch_data", identity | {"path": source.path, "copies": reads}, identity, {}, reads=reads
+        )
+
+    def _fetch_file(self, name: str, path: Path) -> str:
+        if not path.is_file():
+            raise InputError(f"The file {path} does not exist. Relative paths start at the recipe that names them.")
+        real = path.resolve()
+        identity = {"sha256": self.identities.sha256(real), "suffix": ending(path.name)}
+        return self._add(name, "fetch_data", identity | {"path": str(real)}, identity, {}, reads=[str(real)])
+
+    def _functions(self, prefix: str, rewards: dict[Any, Reward]) -> dict[str, str]:
+        return {
+            f"reward/{place}": self._fetch_file(f"{prefix}.fetch-reward-{place}", Path(reward.path))
+            for place, reward in rewards.items()
+            if isinstance(reward, Function)
+        }
+
+    def _set(self, group: str, name: str) -> dict[str, str]:
+        task = self.groups[group][name]
+        if isinstance(task, StockTask) and not task.data:
+            wanted = {"task": task.task}
+            return {f"task/{name}": self._add(f"{group}.fetch-{name}", "fetch_task", wanted, [wanted, GRADING], {})}
+        sources = enumerate(task.data or [])
+        return {f"data/{name}/{i}": self._fetch(f"{group}.fetch-{name}-{i}", source) for i, source in sources}
+
+    def _unseen(self, stage: Stage) -> list[tuple[str, Any, dict[str, Any]]]:
+        """The evaluation sets to keep out of a stage: each one's fetch, its identity, and what `prepare` is told.
+
+        Whole sets count, so that a task's name, limit or other settings can change without training anew.
+        """
+        found: dict[str, tuple[str, Any, dict[str, Any]]] = {}
+        for group, tasks in self.groups.items():
+            for name, task in tasks.items():
+                wanted = name in stage.decontaminate if isinstance(stage.decontaminate, list) else stage.decontaminate
+                if not wanted or isinstance(task, StopTask):
+                    continue
+                for step, source in zip(self.sets[group][name].values(), [*(task.data or []), None], strict=False):
+                    reading = _chosen(source, include={"columns", "where"}) if source else {}
+                    entry = {"task": name, "source": source and source.dump(exclude_none=True)}
+                    found.setdefault(hash_json([step, reading]), (step, reading, entry))
+        return [found[key] for key in sorted(found)]
 
     def _stage_settings(self, name: str) -> dict[str, Any]:
         return {"stage": self.recipe.stages[name].dump(exclude_none=True), "seed": self.recipe.seed}
@@ -104,40 +169,52 @@ class Expansion:
         # Every stage keeps the base's tokenizer, so all data can be prepared before any training.
         inputs = {"model": self.models[BASE]}
         inputs |= {f"data/{i}": self._fetch(f"{name}.fetch-{i}", source) for i, source in enumerate(stage.data)}
+        for i, source in enumerate(stage.data):
+            if isinstance(source.held_out, str):
+                inputs[f"held_out/{i}"] = self._fetch_file(f"{name}.fetch-held-out-{i}", Path(source.held_out))
+        self.functions[name] = self._functions(name, dict(enumerate(_rewards(stage))))
+        unseen = {f"unseen/{i}": found for i, found in enumerate(self._unseen(stage))}
+        inputs |= self.functions[name] | {place: step for place, (step, _, _) in unseen.items()}
         identity = [_chosen(stage, include=PREPARING), _selection(stage.data), self.recipe.seed]
-        settings = self._stage_settings(name) | ({"smoke": True} if "smoke" in self.mode else {})
+        identity += [[reward.identity() for reward in _rewards(stage)], [reading for _, reading, _ in unseen.values()]]
+        settings = self._stage_settings(name) | {"unseen": {place: entry for place, (_, _, entry) in unseen.items()}}
+        settings |= {"smoke": True} if "smoke" in self.mode else {}
         return self._add(f"{name}.prepare", "prepare", settings, identity, inputs)
 
     def _train(self, name: str, data: str) -> str:
         stage, parent, settings = self.recipe.stages[name], self.recipe.parent(name), self._stage_settings(name)
-        inputs, gate = {"model": self.models[parent], "data": data}, self.gates.get(parent)
+        inputs, gate = {"model": self.models[parent], "data": data} | self.functions[name], self.gates.get(parent)
         if isinstance(stage, Dpo) and stage.loss != "simpo":
             identity = [_chosen(stage, include=ORDERING), self.recipe.seed]
             inputs["reference"] = self._add(f"{name}.reference", "reference", settings, identity, {**inputs}, gate=gate)
-        identity = [_chosen(stage, exclude=SPEED_ONLY | PREPARING | {"data", "parent"}), self.recipe.seed]
+        identity = [_chosen(stage, exclude=SPEED_ONLY | PREPARING | NAMING | {"parent"}), self.recipe.seed]
         return self._add(f"{name}.train", stage.kind, settings, identity, inputs, gate=gate)
 
-    def _items(self, group: str, tasks: dict[str, Task]) -> dict[str, str]:
+    def _items(self, group: str) -> dict[str, str]:
         """The inputs that an evaluation on these tasks needs."""
-        inputs, stock = {"model": self.models[BASE]}, {}
-        for name, task in tasks.items():
-            for i, source in enumerate(task.data or []):
-                inputs[f"data/{name}/{i}"] = self._fetch(f"{group}.fetch-{name}-{i}", source)
-            if isinstance(task, StockTask) and not task.data:
-                wanted = {"task": task.task}
-                stock[f"task/{name}"] = self._add(f"{group}.fetch-{name}", "fetch_task", wanted, [wanted, GRADING], {})
+        tasks = self.groups[group]
+        sets = {place: step for inputs in self.sets[group].values() for place, step in inputs.items()}
+        functions = self._functions(group, {name: reward for name, task in tasks.items() for reward in _rewards(task)})
+        stock = functions | {place: step for place, step in sets.items() if place.startswith("task/")}
+        inputs = {"model": self.models[BASE]} | sets
         settings = {
             "tasks": {name: task.dump(exclude_none=True, exclude={"tolerance", "min"}) for name, task in tasks.items()}
         }
         identity = {
-            name: [_chosen(task, exclude={"data", "tolerance", "min"}), _selection(task.data)]
+            name: [_chosen(task, exclude={"data", "reward", "tolerance", "min"}), _selection(task.data)]
+            + [reward.identity() for reward in _rewards(task)]
             for name, task in tasks.items()
         }
         return stock | {"items": self._add(f"{group}.prepare", "prepare_eval", settings, identity, inputs | stock)}
 
     def _eval(self, name: str, items: dict[str, str], prompts: list[str]) -> str:
         identity = GRADING | {"prompts": prompts}
-        settings = identity | {"name": name, "batch_tokens": self.recipe.eval.batch_tokens}
+        settings: dict[str, Any] = identity | {"name": name, "batch_tokens": self.recipe.eval.batch_tokens}
+        # A judge's address and limits are in no key, so the stored items may hold older ones.
+        tasks = self.groups["release" if name == "export" else "eval"].items()
+        settings["rewards"] = {
+            task: reward.dump(exclude_none=True) for task, spec in tasks for reward in _rewards(spec)
+        }
         return self._add(f"{name}.eval", "eval", settings, identity, items | {"model": self.models[name]})
 
     def _gate(self, name: str) -> str:

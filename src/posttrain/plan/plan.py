@@ -12,6 +12,7 @@ from posttrain.plan.sources import Identities, Repository
 from posttrain.recipe.schema import BASE, Recipe
 from posttrain.recipe.stages import STAGE_KINDS
 from posttrain.store.results import Store
+from posttrain.store.runs import Run
 from posttrain.store.spec import Step
 
 
@@ -101,3 +102,28 @@ def reused(plan: Plan, finished: set[str]) -> set[str]:
         if step.id in finished and step.id not in plan.rerun and kept.issuperset(step.inputs.values()):
             kept.add(step.id)
     return kept
+
+
+def retraining_warnings(plan: Plan, store: Store) -> list[str]:
+    """A new evaluation set changes what decontamination removes, which few would expect to cost a training run."""
+    run = Run(store, plan.recipe.name)
+    earlier = {step.name: step for step in run.read_lock().steps} if (run.folder / "run.lock").is_file() else {}
+    for step in plan.wanted:
+        old, trained = earlier.get(step.name), earlier.get(f"{step.stage}.train")
+        if (
+            old
+            and trained
+            and old.revision == step.revision
+            and _unseen(old) != _unseen(step)
+            and store.manifest(trained.id)
+        ):
+            tasks = sorted({entry["task"] for entry in old.settings.get("unseen", {}).values()})
+            return [
+                f"{step.stage} will be trained again, since the evaluation sets that it is kept apart from have "
+                f"changed. If you only added tasks, `decontaminate: [{', '.join(tasks)}]` in each stage avoids it."
+            ]
+    return []
+
+
+def _unseen(step: Step) -> set[str]:
+    return {step_id for name, step_id in step.inputs.items() if name.startswith("unseen/")}

@@ -1,8 +1,8 @@
-"""What the parts of a recipe share: strict settings, value types and data sources."""
+"""What the parts of a recipe share: strict settings and value types."""
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -69,6 +69,14 @@ def _duration(text: Any) -> Any:
     return text
 
 
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+    return pattern
+
+
 def one_of(what: str, choices: tuple[str, ...]) -> AfterValidator:
     def validate(word: str) -> str:
         if word not in choices:
@@ -90,50 +98,9 @@ Share = Annotated[Number, Field(le=1)]
 Text = Annotated[str, BeforeValidator(_as_text)]
 Name = Annotated[Text, AfterValidator(_safe_name)]
 Duration = Annotated[str, BeforeValidator(_duration)]
-RewardName = Literal["math", "choice"]
+Pattern = Annotated[Text, AfterValidator(_compiles)]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 RowKind = Literal["sft", "preference", "prompts"]
-ToySet = Literal["sft", "dpo", "grpo", "copy-test", "last-test", "largest-test", "pairs-test"]
-
-
-class Source(Settings):
-    path: str | None = None
-    """A local file."""
-    hub: str | None = None
-    """A data set on the Hugging Face Hub."""
-    generated: ToySet | None = None
-    """One of the `tiny` recipe's generated sets."""
-    config: Text | None = None
-    split: Text = "train"
-    revision: Text | None = None
-    where: dict[str, Annotated[list[str | bool | int | float], BeforeValidator(as_list)]] = Field(default_factory=dict)
-    """Keeps the rows whose columns each hold one of the given values."""
-    limit: Count | None = None
-    """Reads only the first rows that `where` keeps."""
-    weight: Positive | None = None
-    """This source's share of the stage's examples."""
-
-    @model_validator(mode="after")
-    def _one_origin(self) -> Self:
-        if [self.path, self.hub, self.generated].count(None) != 2:
-            raise ValueError("give exactly one of path, hub and generated")
-        if self.hub is None and (self.config or self.revision or self.split != "train"):
-            raise ValueError("config, split and revision apply to a hub data set only")
-        if self.hub is not None and ("@" in self.hub or not HUB_ID.fullmatch(self.hub)):
-            raise ValueError(f"{self.hub!r} is not a Hub id such as owner/name (a revision has its own key)")
-        return self
-
-    @property
-    def label(self) -> str:
-        return self.path or self.hub or f"generated {self.generated}"
-
-
-def _all_weights_or_none(sources: list[Source]) -> list[Source]:
-    if len({source.weight is None for source in sources}) > 1:
-        raise ValueError("give every source a weight, or none (then each row counts once)")
-    return sources
-
-
-Sources = Annotated[list[Source], Field(min_length=1), AfterValidator(_all_weights_or_none)]
 
 
 def by_kind(kinds: Mapping[str, type[Settings]]) -> BeforeValidator:

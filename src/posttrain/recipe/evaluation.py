@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
-from posttrain.recipe.common import Count, Name, RewardName, Settings, Share, Sources, Whole, as_list, by_kind
+from posttrain.recipe.common import Count, Name, Settings, Share, Whole, as_list, by_kind
+from posttrain.recipe.rewards import AnyReward, Judge, Reward
+from posttrain.recipe.source import Sources
 
 
 class Task(Settings):
@@ -22,8 +24,8 @@ class Task(Settings):
 
     @model_validator(mode="after")
     def _unweighted(self) -> Self:
-        if any(source.weight for source in self.data or []):
-            raise ValueError("evaluation counts each item once, so its data takes no weight")
+        if any(source.weight or source.held_out for source in self.data or []):
+            raise ValueError("evaluation counts each item once, so its data takes no weight or held_out")
         return self
 
 
@@ -42,9 +44,15 @@ class AnswersTask(Task):
     """The share of questions answered correctly."""
 
     data: Sources
-    reward: RewardName = "math"
+    reward: AnyReward = Reward(kind="math")
     shots: Whole = 3
     """Worked examples for a base that is prompted as plain text. They are the last rows, and are not scored."""
+
+    @model_validator(mode="after")
+    def _scores_each_item_alone(self) -> Self:
+        if self.reward.weight != 1 or (isinstance(self.reward, Judge) and self.reward.mode == "rank"):
+            raise ValueError("each item gets a score from 0 to 1, so the reward takes no weight and cannot rank")
+        return self
 
 
 class PreferenceTask(Task):

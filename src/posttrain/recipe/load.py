@@ -15,11 +15,17 @@ from posttrain.files import expand_home, user_name
 from posttrain.recipe import layers
 from posttrain.recipe.common import Settings, UnknownKeyError, as_list
 from posttrain.recipe.layers import Document, Keys
+from posttrain.recipe.rewards import FUNCTION, Reward, Rewards
 from posttrain.recipe.schema import Recipe
 from posttrain.recipe.site import Site
+from posttrain.recipe.source import Source
 
 S = TypeVar("S", bound=Settings)
 ACCOUNT = "{account}"
+
+
+class _Scoring(Settings):
+    rewards: Rewards
 
 
 def load_recipe(name: str, sets: Sequence[str] = ()) -> Recipe:
@@ -106,16 +112,53 @@ def _anchor_recipe(values: dict[str, Any], folder: Path) -> None:
     evaluation = _mapping(values, "eval")
     for group in (_mapping(values, "stages"), _mapping(evaluation, "tasks"), _mapping(evaluation, "release")):
         for owner in group.values():
-            if isinstance(owner, dict) and owner.get("data") is not None:
-                owner["data"] = [_anchor_source(source, folder) for source in as_list(owner["data"])]
+            if isinstance(owner, dict):
+                _anchor_files(owner, folder)
+
+
+def _anchor_files(owner: dict[str, Any], folder: Path) -> None:
+    if owner.get("data") is not None:
+        owner["data"] = [_anchor_source(source, folder) for source in as_list(owner["data"])]
+    if owner.get("rewards") is not None:
+        owner["rewards"] = [_anchor_reward(reward, folder) for reward in as_list(owner["rewards"])]
+    if owner.get("reward") is not None:
+        owner["reward"] = _anchor_reward(owner["reward"], folder)
 
 
 def _anchor_source(source: Any, folder: Path) -> Any:
     if isinstance(source, str):
         source = {"path": source}
-    if isinstance(source, dict) and isinstance(source.get("path"), str):
-        return source | {"path": _absolute(source["path"], folder)}
-    return source
+    if not isinstance(source, dict):
+        return source
+    return source | {
+        key: _absolute(source[key], folder) for key in ("path", "held_out") if isinstance(source.get(key), str)
+    }
+
+
+def _anchor_reward(reward: Any, folder: Path) -> Any:
+    if isinstance(reward, str):
+        reward = {"path": reward} if FUNCTION.fullmatch(reward) else {"kind": reward}
+    return _anchor_source(reward, folder)
+
+
+def load_rewards(written: Sequence[str]) -> list[Reward]:
+    """From the command line, each as a recipe would list it."""
+    document = Document({"rewards": []}, {(): "--reward"})
+    for text in written:
+        one = Document({"reward": text})
+        if text.lstrip().startswith("{"):
+            one.set(("reward",), text, "--reward")
+        document.values["rewards"].append(_anchor_reward(one.values.get("reward"), Path.cwd()))
+    return _validate(_Scoring, document).rewards
+
+
+def load_source(path: str, sets: Sequence[str]) -> Source:
+    """From the command line, with `--set` for its other keys."""
+    document = Document({"path": path}, {(): path})
+    for keys, value, origin in _assignments(sets):
+        document.set(keys, value, origin)
+    document.values.update(_anchor_source(document.values, Path.cwd()))
+    return _validate(Source, document)
 
 
 def _anchor_site(values: dict[str, Any], folder: Path) -> None:

@@ -6,8 +6,9 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, mo
 
 from posttrain.errors import suggest
 from posttrain.recipe.common import HUB_ID, Name, Settings, Whole, by_kind
-from posttrain.recipe.evaluation import Eval, Gates
-from posttrain.recipe.stages import STAGE_KINDS, Stage
+from posttrain.recipe.evaluation import AnswersTask, Eval, Gates
+from posttrain.recipe.rewards import Judge
+from posttrain.recipe.stages import STAGE_KINDS, Grpo, Stage
 
 BASE = "base"
 # Folders of a run, targets of --until and first words of --set.
@@ -62,6 +63,27 @@ class Recipe(Settings):
                 )
             earlier.append(name)
         return self
+
+    @model_validator(mode="after")
+    def _known_tasks(self) -> Self:
+        tasks = [*self.eval.tasks, *self.eval.release]
+        for name, stage in self.stages.items():
+            for task in stage.decontaminate if isinstance(stage.decontaminate, list) else []:
+                if task not in tasks:
+                    raise ValueError(f"stages.{name}.decontaminate: there is no task '{task}'. {suggest(task, tasks)}")
+        return self
+
+    @property
+    def judges(self) -> list[Judge]:
+        places = [(name, "grpo") for name in self.stages] + [(BASE, "eval"), ("export", "eval")]
+        return [judge for place in places for judge in self.judges_of(*place)]
+
+    def judges_of(self, name: str, kind: str) -> list[Judge]:
+        """Those that a stage's step of this kind calls."""
+        stage, tasks = self.stages.get(name), self.eval.release if name == "export" else self.eval.tasks
+        rewards = stage.rewards if kind == "grpo" and isinstance(stage, Grpo) else []
+        graders = [task.reward for task in tasks.values() if kind == "eval" and isinstance(task, AnswersTask)]
+        return [reward for reward in rewards + graders if isinstance(reward, Judge)]
 
     def parent(self, name: str) -> str:
         order = [BASE, *self.stages]

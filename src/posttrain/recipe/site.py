@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from posttrain.recipe.common import Count, Duration, Name, Number, Positive, Settings, Text, Whole, one_of
+from posttrain.recipe.common import Count, Duration, Name, Number, Positive, Settings, Text, Variable, Whole, one_of
 
 IMAGES = ("train", "vllm", "eval")
 FLAVORS = ("rocm6", "rocm7", "cpu")
@@ -12,7 +12,6 @@ ImageName = Annotated[str, one_of("image", IMAGES)]
 FlavorName = Annotated[str, one_of("flavour", FLAVORS)]
 # These go into #SBATCH lines and shell patterns, where nothing can be quoted.
 Word = Annotated[Text, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+@-]*$")]
-Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 VariablePattern = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\*?$")]
 
 

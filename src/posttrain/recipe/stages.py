@@ -14,15 +14,14 @@ from posttrain.recipe.common import (
     Duration,
     Number,
     Positive,
-    RewardName,
     RowKind,
     Settings,
     Share,
-    Sources,
     Text,
     Whole,
-    as_list,
 )
+from posttrain.recipe.rewards import Rewards
+from posttrain.recipe.source import Sources
 
 DEFAULT_MAX_LENGTH = 4096
 
@@ -87,8 +86,13 @@ class Stage(Settings):
     """Tokens of prompt and reply together. By default 4,096, or the model's context if that is shorter."""
     max_too_long: Share = 0.5
     """The share of a source's rows that may be dropped for their length."""
+    max_removed: Share = 0.9
+    """The share that may be removed as duplicates, or for overlapping with evaluation or held-out rows."""
     max_dropped: Share = 0.1
-    """The share of a source's rows that may be dropped for any other reason."""
+    """The share that may be dropped for any other reason."""
+    deduplicate: bool = True
+    decontaminate: bool | list[Text] = True
+    """Removes rows that hold a question of the recipe's evaluation tasks, or of those named."""
     validation: Whole | None = None
     """Rows kept out of training. By default one in twenty, up to `most_validation`."""
     batch_size: Count = 8
@@ -176,7 +180,7 @@ class Grpo(Stage):
     most_validation = 16  # Each costs a whole group of generated replies.
 
     backend: Literal["trl"] = "trl"
-    rewards: Annotated[list[RewardName], BeforeValidator(as_list), Field(min_length=1)]
+    rewards: Rewards
     group_size: Count = 8
     max_new_tokens: Count = 256
     temperature: Positive = 1

@@ -1,42 +1,94 @@
-"""Maths: 1 if the reply's final answer equals the given one, by math-verify."""
+"""Maths: 1 if the reply's final answer equals the row's."""
 
 import re
-from decimal import Decimal
-from functools import lru_cache
-from typing import Any
+from fractions import Fraction
 
-from math_verify import parse, verify
-from math_verify.errors import TimeoutException
-
+from posttrain.chat.think import Reply
+from posttrain.data.language import language_of
+from posttrain.data.normalise import Row, questions
 from posttrain.errors import RowError
+from posttrain.recipe.rewards import Reward
+from posttrain.rewards import sandbox
+from posttrain.rewards.base import Grader, NoVerdictError
+from posttrain.rewards.final import MAX_ANSWER, boxes, final_maths
+from posttrain.rewards.numbers import DECIMAL_COMMA, DEPENDS_ON_LANGUAGE, Style, plain_numbers
 
-SECONDS = 5
-
-
-@lru_cache(maxsize=4096)
-def _expected(answer: str) -> list[Any]:
-    # A reference answer is mathematics as a whole. Read as prose, "2\sqrt{3}" would be 2.
-    delimited = re.search(r"\\boxed|\\\(|\\\[|(?<!\\)\$.*\$", answer)
-    if not delimited and re.search(r"^[a-zA-Z]{4,}\b|(?<![\\a-zA-Z{])[a-zA-Z]{3,} +[a-zA-Z]{2,} ", answer):
-        return []  # Words would be read as products of letters.
-    if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}", answer):
-        answer = f"{Decimal(answer):f}"  # How JSON writes small numbers. In LaTeX, e is Euler's number.
-    return list(parse(answer if delimited else f"\\boxed{{{answer}}}", fallback_mode="no_fallback"))
-
-
-def check(answer: str) -> None:
-    if not _expected(answer):
-        raise RowError("the answer is not a number or expression, which the math reward needs")
+NOT_MATHS = "the answer is not a number or expression, which the math reward needs"
+SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
+_PLAIN = re.compile(
+    r"(?P<number>[-+]?(?:\d{1,300}(?:\.\d{0,300})?|\.\d{1,300})(?:[eE][-+]?\d{1,3})?)"
+    r"(?: ?(?P<scale>%|thousand|million|billion))?(?P<unit>(?: ?°[CF]?| (?!pi\b)[^\W\d_]{2,20}){0,3})"
+)
+_DRESSING = re.compile(r"\\?[$€£¥]|\\(?=%)|\\[!,;]|\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}")
+# Words would be read as products of letters.
+_WORDS = re.compile(r"^[^\W\d_]{4,}\b(?![({])|(?<![\\\w{])[^\W\d_]{3,} +[^\W\d_]{2,} ")
 
 
-def score(reply: str, answer: str) -> float | None:
-    """None where math-verify fails or runs out of time. Its limit is a signal, so call this from the main thread."""
-    _, mark, final = reply.rpartition("####")
-    # GSM8K's mark for the final answer, unless it opens a Markdown heading.
-    if mark and re.match(r"[ \t]*[-$\d]\S*[ \t]*(\n|$)", final):
-        reply = final.splitlines()[0]
-    try:
-        given = parse(reply, parsing_timeout=SECONDS, raise_on_error=True)
-        return float(verify(_expected(answer), given, timeout_seconds=SECONDS, raise_on_error=True))
-    except (Exception, TimeoutException):
+def plain_values(maths: str) -> set[Fraction] | None:
+    """What a bare number may stand for: "5%" for 5 and 0.05. None for anything else."""
+    bare = _DRESSING.sub(lambda found: found[1] or "", maths).strip().rstrip(".")
+    if not (found := _PLAIN.fullmatch(re.sub(r"^([-+]) ", r"\1", " ".join(bare.split())))):
         return None
+    value = Fraction(found["number"])
+    return {value, value * SCALES.get(found["scale"], Fraction(1, 100))} if found["scale"] else {value}
+
+
+def _styles(row: Row, text: str) -> tuple[list[Style], list[Style]]:
+    """The ways to read the row's answer, and a reply. Data sets of any language often keep answers in English form."""
+    language = language_of(row) if DEPENDS_ON_LANGUAGE.search(text) else "en"
+    if language in DECIMAL_COMMA:
+        return ["point", "comma"], ["comma"]
+    return ["point", "loose"], ["point"] if language else ["point", "loose"]
+
+
+def _reference(answer: str) -> str:
+    """It is mathematics as a whole, unless it is a solution that ends in a box."""
+    if boxes(answer) or re.search(r"\\\(|\\\[|(?<!\\)\$.*\$", answer):
+        return final_maths(answer if boxes(answer) else f"Answer: {answer}") or ""
+    return "" if _WORDS.search(answer) or len(answer) > MAX_ANSWER else answer
+
+
+def _echoes(maths: str, row: Row) -> bool:
+    """Asked for 12 * 13, "12 * 13" is no answer, though it equals one."""
+    sum_asked = re.fullmatch(r"[\d.()]+(?:[-+*×÷][-\d.()]+)+", squeezed := maths.replace(" ", ""))
+    return bool(sum_asked) and any(squeezed in question.replace(" ", "") for question in questions(row))
+
+
+class Implementation(Grader[Reward]):
+    def check(self, row: Row) -> None:
+        if not isinstance(answer := row.get("answer"), str):
+            raise RowError("the list of answers does not hold exactly one" if answer else "no answer to score against")
+        readings = list(filter(None, (_reference(plain_numbers(answer, style)) for style in ("point", "comma"))))
+        try:
+            if not readings or not (any(map(plain_values, readings)) or self._call("reader", readings)):
+                raise RowError(NOT_MATHS)
+        except NoVerdictError:
+            raise RowError(NOT_MATHS) from None
+
+    def score(self, reply: Reply, row: Row) -> float:
+        for_answer, for_reply = _styles(row, f"{row['answer']} {reply.answer}")
+        answers = list(dict.fromkeys(_reference(plain_numbers(row["answer"], style)) for style in for_answer))
+        given = list(
+            filter(None, dict.fromkeys(final_maths(plain_numbers(reply.answer, style)) for style in for_reply))
+        )
+        if not given or any(len(maths) > MAX_ANSWER for maths in given):
+            return 0
+        if set(answers) & set(given):
+            return 1
+        expected, found = list(map(plain_values, answers)), list(map(plain_values, given))
+        if any(one and other and _agree(one, other) for one in expected for other in found):
+            return 1
+        if (all(expected) and all(found)) or any(_echoes(maths, row) for maths in given):
+            return 0
+        return float(self._call("comparer", answers, given))
+
+    def _call(self, name: str, *arguments: list[str]) -> bool:
+        return bool(sandbox.call(f"posttrain.rewards.symbolic:{name}", (), arguments, self.settings.timeout))
+
+
+def _agree(expected: set[Fraction], found: set[Fraction]) -> bool:
+    """Decimals may differ by the noise of floating point. "5%" is not "500%", though both may stand for 5."""
+    if len(expected) > 1 and len(found) > 1:
+        return expected == found
+    pairs = [(one, other) for one in expected for other in found]
+    return any(a == b or (max(a.denominator, b.denominator) > 10**5 and abs(a - b) <= abs(a) / 10**6) for a, b in pairs)

@@ -14,6 +14,8 @@ COMMANDS = {
     "check": ("check", "check"),
     "plan": ("replan", "plan"),
     "chat": ("chat", "chat"),
+    "data": ("show_data", "show_data"),
+    "score": ("score", "score"),
 }
 
 
@@ -23,7 +25,7 @@ def main(command: str, *arguments: str) -> int:
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
     module, name = COMMANDS[command]
     function = getattr(import_module(f"posttrain.steps.{module}"), name)
-    if command in ("check", "plan", "chat"):
+    if command in ("check", "plan", "chat", "data", "score"):
         return function(**json.loads(arguments[0] if arguments else sys.stdin.read())) or 0
     return function(*arguments) or 0
 
@@ -34,5 +36,7 @@ if __name__ == "__main__":
     except PosttrainError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.status)
+    except BrokenPipeError:  # As after `| head`.
+        os._exit(0)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,27 +1,13 @@
 """No process outlives the one that started it, and each can be made to say where it stands."""
 
 import faulthandler
-import multiprocessing
-import os
 import signal
-import threading
 import time
 from contextlib import suppress
 
 import psutil
 
 DUMP = signal.SIGUSR2
-
-
-def end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def watch() -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def dump_stacks_on_request() -> None:

@@ -40,6 +40,10 @@ class Context:
     def model(self) -> Path:
         return self.inputs["model"] / "model"
 
+    def file(self, name: str) -> Path:
+        """The one file of a fetched input."""
+        return next(self.inputs[name].glob("part-*"))
+
     @property
     def stage(self) -> Stage:
         return STAGE_KINDS[self.settings["stage"]["kind"]].model_validate(self.settings["stage"])

@@ -72,7 +72,7 @@ def _train(context: Context) -> list[float]:
     scratch, folder = context.work.scratch, context.work.scratch / "base"
     if ranks.is_first():
         write_random_base(folder, toy.vocabulary(), seed=0)
-        write_examples(scratch, [Example([Sequence.of([i], list(range(i, i + 100)))]) for i in range(BATCH)])
+        write_examples(scratch, [Example([Sequence.of([i], list(range(i, i + 100)))]).compact() for i in range(BATCH)])
         write_split(scratch, list(range(BATCH)), [])
         Prepared(scratch, scratch / "examples.arrow")
     ranks.barrier()

@@ -10,11 +10,12 @@ from posttrain.evaluate.gate import EVAL
 from posttrain.files import read_json, write_json
 from posttrain.model.folder import context_length
 from posttrain.model.forward import check_forward
-from posttrain.recipe.evaluation import TASK_KINDS, StockTask
+from posttrain.recipe.evaluation import TASK_KINDS, AnswersTask, StockTask
 from posttrain.recipe.schema import BASE
 from posttrain.steps.context import Context, Result
 from posttrain.steps.models import open_model
 from posttrain.steps.prepare_eval import ITEMS, stock_tasks
+from posttrain.steps.scoring import open_scorer
 from posttrain.store.spec import FORMAT
 
 
@@ -34,12 +35,15 @@ def run(context: Context) -> Result:
             write_json(kept, _best(context, engine, name, entry))
         scores[name] = read_json(kept)
         if missing := _missing(scores[name]):
-            if is_base:
+            why = scores[name].get("no_verdict", "no reason is known")
+            # A judge may answer when asked again, so that is no result to keep.
+            if is_base or entry["task"].get("reward", {}).get("kind") == "judge":
+                shown = kept.replace(kept.with_suffix(".unscored.json"))
                 raise StepError(
-                    f"{missing} of the base's replies to {name} got no verdict, so every gate would fail. They are "
-                    f"in {kept}. Lower the task's max_new_tokens, or leave those items out."
+                    f"{missing} replies to {name} got no verdict, so the gates would fail: {why}. They are in {shown}. "
+                    "Raise the reward's timeout or limits, or leave those items out."
                 )
-            context.warn(f"{missing} items of {name} got no verdict.")
+            context.warn(f"{missing} items of {name} got no verdict: {why}.")
         elif entry["task"]["kind"] == "stop" and not is_base and scores[name]["mean"] < 0.5:
             context.warn(f"Only {scores[name]['mean']:.0%} of the replies in {name} ended by themselves.")
     write_json(context.out / EVAL, {"format": FORMAT, "scores": scores})
@@ -47,16 +51,21 @@ def run(context: Context) -> Result:
 
 
 def _best(context: Context, engine: Engine, name: str, entry: dict[str, Any]) -> driver.Score:
-    task = TASK_KINDS[entry["task"]["kind"]].model_validate(entry["task"])
+    reward = context.settings["rewards"].get(name.partition("@")[0])
+    task = TASK_KINDS[entry["task"]["kind"]].model_validate(entry["task"] | ({"reward": reward} if reward else {}))
+    scorer = open_scorer(context, [task.reward], name) if isinstance(task, AnswersTask) else None
+    if scorer:
+        scorer.connect(lambda: engine.progress(0, len(entry["items"])))
     tasks = stock_tasks(context, name, task, entry["items"]) if isinstance(task, StockTask) else {}
     tried = []
     for chat in driver.ways_to_prompt(task, tasks, context.settings["prompts"]):
         if isinstance(task, StockTask):
             tried.append(driver.score_stock(engine, task, tasks, chat))
         else:
-            tried.append(driver.score_own(engine, task, entry["items"], chat))
+            tried.append(driver.score_own(engine, task, entry["items"], chat, scorer))
         print(f"{name}, {tried[-1]['prompt']} prompt: {tried[-1]['mean']}", flush=True)
-    return max(tried, key=lambda score: (not _missing(score), score["mean"] or 0))
+    best = max(tried, key=lambda score: (not _missing(score), score["mean"] or 0))
+    return best | ({"no_verdict": scorer.reasons()} if scorer and _missing(best) else {})
 
 
 def _missing(score: driver.Score) -> int:

@@ -7,15 +7,22 @@ from typing import Any
 from huggingface_hub import HfFileSystem, hf_hub_download
 
 from posttrain.data import toy
-from posttrain.data.read import SUFFIXES
+from posttrain.data.locate import READABLE, ending, format_of
+from posttrain.data.read import NAMES
 from posttrain.errors import InputError
-from posttrain.files import write_text
+from posttrain.files import write_json, write_text
 from posttrain.steps.context import Context, Result
 from posttrain.steps.copying import copy_checked
 
 
 def run(context: Context) -> Result:
     settings = context.settings
+    if "files" in settings:
+        for index, ((name, sha256), path) in enumerate(zip(settings["files"].items(), settings["copies"], strict=True)):
+            context.progress(index, len(settings["files"]), name)
+            copy_checked(path, sha256, context.out / _part(index, name))
+        write_json(context.out / NAMES, list(settings["files"]))
+        return {"files": list(settings["files"])}
     if "path" in settings:
         copy_checked(settings["path"], settings["sha256"], context.out / f"part-00000{settings['suffix']}")
         return {}
@@ -30,8 +37,13 @@ def run(context: Context) -> Result:
             settings["hub"], name, repo_type="dataset", revision=settings["revision"], local_dir=context.work.scratch
         )
     for index, name in enumerate(names):
-        (context.work.scratch / name).rename(context.out / f"part-{index:05}{Path(name).suffix}")
+        (context.work.scratch / name).rename(context.out / _part(index, name))
+    write_json(context.out / NAMES, names)
     return {"files": names}
+
+
+def _part(index: int, name: str) -> str:
+    return f"part-{index:05}{ending(name)}"
 
 
 def _split_files(settings: dict[str, Any], cache: Path) -> list[str]:
@@ -49,6 +61,6 @@ def _split_files(settings: dict[str, Any], cache: Path) -> list[str]:
     if split not in splits:
         raise InputError(f"{hub} has no split '{split}'. Choose from: {', '.join(splits)}.")
     names = [HfFileSystem().resolve_path(url).path for url in splits[split]]
-    if unread := [name for name in names if Path(name).suffix.lower() not in SUFFIXES]:
-        raise InputError(f"{hub} holds {unread[0]}, and posttrain reads files ending in {', '.join(SUFFIXES)}.")
+    if unread := [name for name in names if not format_of(name)]:
+        raise InputError(f"{hub} holds {unread[0]}, and posttrain reads {READABLE}.")
     return names

@@ -13,8 +13,9 @@ from pathlib import Path
 from posttrain.errors import PausedError, PosttrainError, StepError, as_failure, error_for, sudden_end
 from posttrain.files import hash_json
 from posttrain.plan.checks import check_prepared
+from posttrain.processes import end_with_parent
 from posttrain.steps import nodes
-from posttrain.steps.children import dump_stacks_on_request, end_children, end_with_parent
+from posttrain.steps.children import dump_stacks_on_request, end_children
 from posttrain.steps.runner import run_step
 from posttrain.steps.server import preload
 from posttrain.store.jobs import JobFolder, Segment, budget_fault

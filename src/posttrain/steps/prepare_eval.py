@@ -1,19 +1,22 @@
 """The items of every evaluation task, checked before any model is trained."""
 
-from itertools import chain
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from posttrain.chat.render import Renderer
-from posttrain.data.drops import Tally
 from posttrain.data.read import read_source
+from posttrain.data.sift import Sieve
+from posttrain.data.where import MISSING, cell, keeps
 from posttrain.errors import InputError
 from posttrain.evaluate import items, stock
 from posttrain.evaluate.items import Item
 from posttrain.evaluate.prompts import Prompter
 from posttrain.files import write_json
 from posttrain.model.folder import context_length
-from posttrain.recipe.evaluation import TASK_KINDS, AnswersTask, NeedleTask, StockTask, StopTask, Task
+from posttrain.recipe.evaluation import TASK_KINDS, AnswersTask, NeedleTask, PreferenceTask, StockTask, StopTask, Task
 from posttrain.steps.context import Context, Result
+from posttrain.steps.scoring import open_scorer
 
 ITEMS = "items.json"
 MAX_DROPPED = 0.1
@@ -43,11 +46,14 @@ def stock_tasks(context: Context, name: str, task: StockTask, rows: list[Any]) -
 
 def _stock_rows(context: Context, name: str, task: StockTask, prompter: Prompter) -> list[Any]:
     """The rows that stand in for the task's data set, if any, once the task is known to load and fit."""
-    sources = (read_source(source, context.inputs[f"data/{name}/{i}"]) for i, source in enumerate(task.data or []))
-    rows = list(chain.from_iterable(sources))
-    if unreadable := [row.place for row in rows if not isinstance(row.value, dict)]:
-        raise InputError(f"{unreadable[0]} is not a JSON object.")
-    values = [row.value for row in rows]
+    values = []
+    for index, source in enumerate(task.data or []):
+        rows = read_source(source, context.inputs[f"data/{name}/{index}"])
+        for row in islice((row for row in rows if row.fault or keeps(source.where, row.value)), source.limit):
+            if not isinstance(row.value, dict):
+                raise InputError(f"{row.place} is {row.fault or 'not a JSON object'}.")
+            mapped = {field: cell(row.value, column) for field, column in source.columns.items() if column}
+            values.append(row.value | {field: value for field, value in mapped.items() if value is not MISSING})
     try:
         tasks = stock_tasks(context, name, task, values)
     except InputError:
@@ -79,12 +85,14 @@ def _own_items(
         if len(built_in) < task.limit:
             context.warn(f"{name} has only {len(built_in)} built-in questions. Give it `data` for more.")
         return {name: built_in}
-    found = []
+    scorer = open_scorer(context, [task.reward], name) if isinstance(task, AnswersTask) else None
+    found: list[Item] = []
     for index, source in enumerate(task.data or []):
-        tally = Tally(source.label)
-        found += items.file_items(task, read_source(source, context.inputs[f"data/{name}/{index}"]), tally, renderer)
-        tally.check(MAX_DROPPED)
-        for line in tally.lines():
+        check = partial(items.checked_item, task, renderer, scorer)
+        sieve = Sieve(source, "preference" if isinstance(task, PreferenceTask) else "prompts", check)
+        found += sieve.kept(read_source(source, context.inputs[f"data/{name}/{index}"]))
+        sieve.tally.check(MAX_DROPPED)
+        for line in sieve.tally.lines():
             context.warn(line)
     return {name: (items.with_examples(found, task.shots) if isinstance(task, AnswersTask) else found)[: task.limit]}
 

@@ -14,7 +14,7 @@ from multiprocessing.context import ForkContext, SpawnContext
 from pathlib import Path
 
 from posttrain.files import read_json
-from posttrain.steps.children import end_with_parent
+from posttrain.processes import end_with_parent
 from posttrain.steps.runner import module_for, read_spec, run_step
 
 

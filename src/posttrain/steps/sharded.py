@@ -22,8 +22,8 @@ from posttrain.data.examples import Prepared
 from posttrain.errors import InputError, PausedError, PosttrainError, StepError, as_failure, error_for
 from posttrain.model import ranks
 from posttrain.model.load import device
+from posttrain.processes import end_with_parent
 from posttrain.steps import nodes
-from posttrain.steps.children import end_with_parent
 from posttrain.steps.context import Context, Result
 
 # The other ranks wait this long while the first loads or saves the whole model.

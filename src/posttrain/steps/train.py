@@ -4,9 +4,11 @@ from posttrain.chat.render import Renderer
 from posttrain.model import ranks
 from posttrain.model.load import Model
 from posttrain.recipe.stages import Dpo, Grpo
+from posttrain.rewards.scorer import Scorer
 from posttrain.steps.context import Context, Result
 from posttrain.steps.models import open_model
 from posttrain.steps.reference import read_reference
+from posttrain.steps.scoring import open_scorer
 from posttrain.steps.sharded import open_prepared, run_sharded
 from posttrain.train import metrics
 from posttrain.train.base import Job, WholeBatchTrainer
@@ -28,7 +30,10 @@ def _train(context: Context) -> Result:
     scratch, data = context.work.scratch, open_prepared(context)
     seed, renderer = context.settings["seed"], Renderer(context.model)
     job = Job(context.stage, seed, data, renderer, scratch, context.progress, context.must_pause)
-    result = fit(_trainer(open_model(context, context.model, training=True), job, context), context.model, context.out)
+    scorer = open_scorer(context, job.stage.rewards if isinstance(job.stage, Grpo) else [])
+    scorer.connect()  # Before the model, which takes long to load.
+    model = open_model(context, context.model, training=True)
+    result = fit(_trainer(model, job, context, scorer), context.model, context.out)
     if not ranks.is_first():
         return {}
     lines = metrics.read(job.metrics)
@@ -37,12 +42,14 @@ def _train(context: Context) -> Result:
     elif not result["weights_changed"]:
         context.warn("Rounded to the base's precision, no weight changed. Train longer or at a higher rate.")
     if unscored := sum(line.get("no_verdict", 0) for line in lines):
-        context.warn(f"{unscored:.0f} replies got no verdict, and were left out of their groups.")
+        context.warn(
+            f"{unscored:.0f} replies got no verdict, and were left out of their groups. {scorer.reasons()}".strip()
+        )
     return result
 
 
-def _trainer(model: Model, job: Job, context: Context) -> WholeBatchTrainer:
+def _trainer(model: Model, job: Job, context: Context, scorer: Scorer) -> WholeBatchTrainer:
     if isinstance(job.stage, Dpo):
         reference = read_reference(context.inputs["reference"]) if "reference" in context.inputs else {}
         return DpoTrainer(model, job, job.stage, reference)
-    return GrpoTrainer(model, job, job.stage) if isinstance(job.stage, Grpo) else SftTrainer(model, job)
+    return GrpoTrainer(model, job, job.stage, scorer) if isinstance(job.stage, Grpo) else SftTrainer(model, job)

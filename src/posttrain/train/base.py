@@ -149,12 +149,19 @@ class WholeBatchTrainer(Trainer):
             _show({"step": step} | figures)
 
     def pause(self) -> NoReturn:
-        """Keep the last finished step, and end."""
+        self._keep_last_step()
+        raise PausedError(f"Saved after step {self.state.global_step}, to go on in the next job.")
+
+    def give_up(self, reason: str) -> NoReturn:
+        """For a fault that can be mended without changing what was learned so far."""
+        self._keep_last_step()
+        raise StepError(reason)
+
+    def _keep_last_step(self) -> None:
         step = self.state.global_step
         if step and not ranks.gather((self.job.scratch / f"checkpoint-{step}").exists())[0]:
             self._save_checkpoint(self.model, None)
         ranks.barrier()
-        raise PausedError(f"Saved after step {step}, to go on in the next job.")
 
     def _save_checkpoint(self, model: Model, trial: Any) -> None:
         metrics.sync(self.job.metrics)

@@ -1,0 +1,45 @@
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+from typer import Argument, Option
+
+from posttrain.cli import common
+from posttrain.errors import InputError, suggest
+from posttrain.launch.runtime import open_runtime
+from posttrain.model.folder import side_files
+from posttrain.recipe.common import HUB_ID, RowKind
+from posttrain.recipe.load import load_rewards, load_source
+from posttrain.recipe.stages import Stage
+
+
+def data(
+    file: Annotated[str, Argument(help="A data file, folder or glob.")],
+    kind: Annotated[str | None, Option(help="sft, preference or prompts. Default: by the first row.")] = None,
+    dump: Annotated[bool, Option("--dump", help="Prints the normalised rows as JSON Lines.")] = False,
+    model: Annotated[str | None, Option(help="A folder or Hub id, whose tokenizer and template are used.")] = None,
+    max_length: Annotated[int | None, Option(min=1, help="Drops longer rows. Needs --model.")] = None,
+    reward: Annotated[list[str] | None, Option(help="Drops rows that no such reward can score. Repeatable.")] = None,
+    max_dropped: Annotated[float, Option(min=0, max=1)] = Stage.model_fields["max_dropped"].default,
+    repeated: common.SourceOption = None,
+    site: common.SiteOption = None,
+    workdir: common.WorkdirOption = None,
+    account: common.AccountOption = None,
+) -> None:
+    """Show what a stage would make of a file: counts, lengths, drops, and a sample with its loss mask."""
+    if kind not in (None, *get_args(RowKind)):
+        raise InputError(f"There is no kind '{kind}'. {suggest(str(kind), get_args(RowKind))}")
+    if max_length and not model:
+        raise InputError("--max-length counts tokens, so it needs --model.")
+    if reward and kind not in (None, "prompts"):
+        raise InputError("--reward applies to --kind prompts only.")
+    source, rewards = load_source(file, repeated or []), load_rewards(reward) if reward else []
+    reads, local = common.files_read(source, rewards), Path(model).resolve() if model and Path(model).is_dir() else None
+    if local:
+        reads += [str(local), *(str(path.resolve()) for path in side_files(local))]
+    elif model and not HUB_ID.fullmatch(model):
+        raise InputError(f"--model: {model!r} is neither a folder nor a Hub id.")
+    request: dict[str, Any] = {"source": source.dump(), "kind": "prompts" if rewards else kind, "dump": dump}
+    request |= {"model": str(local) if local else model, "max_length": max_length, "max_dropped": max_dropped}
+    request |= {"rewards": [each.dump() for each in rewards]}
+    runtime = open_runtime(common.open_site(site, workdir, account=account), names=["train"])
+    runtime.hand_over("data", request, reads, online=bool(model and not local))

@@ -1,0 +1,46 @@
+"""Telling a text's language."""
+
+import re
+from functools import cache
+from typing import Any
+
+from posttrain.data.normalise import Row, questions
+from posttrain.recipe.languages import CODES
+
+# With fewer bytes of words than this, the guess is often wrong.
+ENOUGH = 40
+_ENGLISH = {"the", "The", "and", "that", "with", "this", "you", "which", "What", "what", "How", "how", "from", "of"}
+_NOT_PROSE = re.compile(
+    r"```.*?(?:```|$)|`[^`\n]*`|\\[a-zA-Z]+|https?://\S+|[\d_+*/=^$|<>{}\[\]\\]+|\b[b-df-hj-np-tx]\b", re.S
+)
+
+
+@cache
+def _identifier(also: str | None) -> Any:
+    """Of its 140 languages, the rare ones only win by mistake."""
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    identifier = LanguageIdentifier.from_model_file(MODEL_FILE)
+    identifier.set_languages(sorted({*CODES.values(), also or "en"}.intersection(identifier.nb_classes)))
+    return identifier
+
+
+def can_detect(language: str) -> bool:
+    return language in _identifier(None if language in CODES else language).nb_classes
+
+
+def detect(text: str, expected: str | None = None, at_least: int = ENOUGH) -> str | None:
+    """None for too few words. Code and formulas do not count."""
+    prose = " ".join(_NOT_PROSE.sub(" ", text).split())
+    if len(prose.encode(errors="replace")) < at_least or not any(map(str.isalpha, prose)):
+        return None
+    return str(_identifier(None if expected in CODES else expected).classify(prose)[0])
+
+
+def language_of(row: Row) -> str | None:
+    """As the row states it, else that of its opening question."""
+    if stated := row.get("language"):
+        return str(stated)
+    opening = " ".join(questions(row)[:1])[:200]
+    # Most rows are English, and this tells so twenty times as fast.
+    return "en" if opening.isascii() and len(_ENGLISH.intersection(opening.split())) > 1 else detect(opening)

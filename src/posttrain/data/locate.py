@@ -1,0 +1,103 @@
+"""Which data files a path stands for, and how to open them."""
+
+import bz2
+import glob
+import gzip
+import io
+import lzma
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from posttrain.errors import InputError
+
+JSON, TABLES, COLUMNAR = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow", ".feather")
+FORMATS = (*JSON, *TABLES, *COLUMNAR)
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
+READABLE = f"files ending in {', '.join(FORMATS)}, perhaps followed by {', '.join(COMPRESSIONS)}"
+# What `datasets` and posttrain write beside the data.
+NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "manifest.json")
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+
+
+def ending(name: str) -> str:
+    """Format and compression, as in `.jsonl.gz`."""
+    suffixes = Path(name.lower()).suffixes
+    return "".join(suffixes[-2:] if suffixes[-1:] and suffixes[-1] in COMPRESSIONS else suffixes[-1:])
+
+
+def format_of(name: str) -> str | None:
+    return next((suffix for suffix in FORMATS if Path(f"x{ending(name)}").suffixes[:1] == [suffix]), None)
+
+
+def find_files(written: str, split: str = "train") -> list[Path]:
+    """In reading order."""
+    path = Path(written)
+    if path.is_file():
+        if not format_of(path.name):
+            raise InputError(f"{path}: posttrain reads {READABLE}. Convert or rename it.")
+        if split != "train":
+            raise InputError(f"{path} is one file, so it has no split '{split}'.")
+        return [path]
+    if path.is_dir():
+        return _of_split(_data_files(path, "**/*"), path, split)
+    if not re.search(r"[*?[]", written):
+        raise InputError(f"The data file {path} does not exist. Relative paths start at the recipe that names them.")
+    # The folders that exist are taken literally, whatever characters their names hold.
+    top = next(parent for parent in path.parents if parent.is_dir())
+    matched = _data_files(top, str(path.relative_to(top)))
+    return matched if split == "train" else _of_split(matched, top, split)
+
+
+def _data_files(top: Path, pattern: str) -> list[Path]:
+    names = glob.glob(pattern, root_dir=top, recursive=True)  # noqa: PTH207 - it leaves out hidden files
+    paths = [top / name for name in sorted(names) if format_of(name) and Path(name).name not in NOT_DATA]
+    # `datasets` keeps the results of `map` beside the rows.
+    files = [path for path in paths if path.is_file() and not re.fullmatch(r"cache-\w+\.arrow", path.name)]
+    if not files:
+        raise InputError(f"{top / pattern} matches no data file. posttrain reads {READABLE}.")
+    return files
+
+
+def _of_split(files: list[Path], top: Path, split: str) -> list[Path]:
+    """A folder that holds a test set beside its training set must not be trained on whole."""
+
+    def split_of(path: Path) -> str | None:
+        words = re.split(r"[^a-z]+", str(path.relative_to(top)).lower())
+        return next((SPLITS[word] for word in words if word in SPLITS), None)
+
+    found = {path: split_of(path) for path in files}
+    names = set(found.values())
+    if split == "train" and (len(names) == 1 or names == {"train", None}):
+        return files
+    wanted = [path for path, name in found.items() if name == SPLITS.get(split, split)]
+    if None in names or not wanted:
+        example = {name: path.relative_to(top) for path, name in found.items()}
+        held = ", ".join(f"{path} ({name or 'no split'})" for name, path in example.items())
+        raise InputError(f"It is not clear which files of {top} are its '{split}' split: {held}. Use a glob or split.")
+    return wanted
+
+
+def open_bytes(path: Path) -> io.BufferedReader:
+    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _zstd, ".zip": _member}
+    opener = openers.get(path.suffix.lower())
+    return io.BufferedReader(opener(path), 2**16) if opener else path.open("rb")
+
+
+def _zstd(path: Path) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(str(path), "zstd")
+
+
+def _member(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+        if len(names) != 1:
+            raise zipfile.BadZipFile(f"it holds {len(names)} files, and should hold one")
+        return archive.open(names[0])

@@ -1,0 +1,44 @@
+"""Rows as a file holds them, and the limits on one."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TextIO
+
+from posttrain.errors import InputError
+
+# 262,144 tokens are about a million characters.
+MAX_CHARACTERS = 16_000_000
+MAX_DEPTH = 64
+MAX_MESSAGES = 1000
+TOO_LARGE = f"larger than {MAX_CHARACTERS:,} characters"
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class RawRow(NamedTuple):
+    place: str
+    """Its file and line, for messages."""
+    value: Any
+    fault: str | None = None
+
+
+def check_decoded(text: str, label: str, line: int) -> None:
+    """Files are opened so that a bad byte arrives as a surrogate, which lets the message name its line."""
+    if not text.isascii() and (found := _UNDECODED.search(text)):
+        line += text.count("\n", 0, found.start())
+        raise InputError(f"{label}, line {line} is not UTF-8 text. Save the file as UTF-8.")
+    if line == 1 and "\0" in text[:4]:
+        raise InputError(f"{label} is not UTF-8 text, and has no byte order mark to say what it is. Save it as UTF-8.")
+
+
+def lines(file: TextIO, label: str) -> Iterator[tuple[int, str | None]]:
+    """Numbered lines. One that is too large is None, and is never held whole."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+        check_decoded(line, label, number)
+        if len(line) <= MAX_CHARACTERS or line.endswith("\n"):
+            yield number, line.lstrip("\ufeff")  # Files joined with `cat` keep their byte order marks.
+            continue
+        if all(len(rest := file.readline(MAX_CHARACTERS)) == MAX_CHARACTERS and rest[-1] != "\n" for _ in range(8)):
+            raise InputError(f"{label}, line {number} is far {TOO_LARGE}, the limit for a row.")
+        yield number, None

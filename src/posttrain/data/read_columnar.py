@@ -1,0 +1,64 @@
+"""Parquet and Arrow files, a batch at a time."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from shutil import copyfileobj
+from tempfile import TemporaryFile
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from posttrain.data.locate import COMPRESSIONS, open_bytes
+from posttrain.data.raw import RawRow
+from posttrain.errors import InputError
+
+BATCH = 256
+_FREE_FORM = re.compile(r"\b(arguments|parameters|properties|input): struct<")
+
+
+def read_columnar_rows(path: Path, label: str) -> Iterator[RawRow]:
+    try:
+        for number, row in enumerate(_rows(path), 1):
+            yield RawRow(f"{label}, row {number}", row)
+    except (pa.ArrowException, KeyError) as error:
+        raise InputError(f"{label} is not a whole Parquet or Arrow file: {error}") from None
+
+
+def _rows(path: Path) -> Iterator[dict[str, Any]]:
+    if path.suffix.lower() not in COMPRESSIONS:
+        with path.open("rb") as file:
+            yield from _file_rows(file)
+        return
+    # Both formats are read from their end.
+    with open_bytes(path) as packed, TemporaryFile() as file:
+        copyfileobj(packed, file)
+        yield from _file_rows(file)
+
+
+def _file_rows(file: Any) -> Iterator[dict[str, Any]]:
+    for batch in _batches(file):
+        padded = [field.name for field in batch.schema if _FREE_FORM.search(str(field.type))]
+        for start in range(0, len(batch), BATCH):
+            for row in batch.slice(start, BATCH).to_pylist(maps_as_pydicts="strict"):
+                yield row | {name: _without_nulls(row[name]) for name in padded}
+
+
+def _batches(file: Any) -> Iterator[Any]:
+    file.seek(0)
+    magic = file.read(4)
+    file.seek(0)
+    if magic == b"PAR1":
+        return iter(pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20).iter_batches(BATCH, use_threads=False))
+    if magic == b"ARRO":
+        reader = pa.ipc.open_file(file)
+        return map(reader.get_batch, range(reader.num_record_batches))
+    return iter(pa.ipc.open_stream(file))
+
+
+def _without_nulls(value: Any) -> Any:
+    """A struct gives every row the keys of all rows, as nulls. A real null cannot be told from those."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,122 @@
+"""JSON Lines and JSON documents, streamed. They never pass through Arrow, which rewrites schemas and arguments."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+from posttrain.data.raw import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, RawRow, check_decoded, lines
+from posttrain.errors import InputError
+
+BLOCK = 2**20
+_DECODER = json.JSONDecoder(strict=False)
+# Some tools put the list under a key.
+_LIST = re.compile(r'\s*(\{\s*"(?i:data|rows|records|examples|items|train)"\s*:\s*)?\[')
+_SPREAD_OBJECT = re.compile(r"\s*\{[^\n}]*\n\s*[\"{\[]")
+_SPACE = re.compile(r"[\s\ufeff]*")
+
+
+def read_json_rows(reopen: Callable[[], TextIO], label: str) -> Iterator[RawRow]:
+    """The content decides which of the two it is, whatever the name's ending."""
+    with reopen() as file:
+        start = file.read(2**16)
+    with reopen() as file:
+        if _is_lines(start):
+            yield from _line_rows(file, label)
+        else:
+            yield from _Document(file, label).rows()
+
+
+def _is_lines(start: str) -> bool:
+    first, second = ([line.strip() for line in start.split("\n") if line.strip()] + 2 * [""])[:2]
+    if _LIST.match(start):
+        return first.endswith(("]", "}")) and first.count("[") == first.count("]") and second[:1] in ("[", "{")
+    # A first line that was cut short is one bad row, not the start of a document.
+    return not _SPREAD_OBJECT.match(start) or (second.startswith("{") and not first.endswith("["))
+
+
+def _line_rows(file: TextIO, label: str) -> Iterator[RawRow]:
+    for number, line in lines(file, label):
+        place = f"{label}, line {number}"
+        if line is None:
+            yield RawRow(place, None, TOO_LARGE)
+        elif line.strip():
+            try:
+                yield RawRow(place, _DECODER.decode(line.strip().removesuffix(",")))
+            except (ValueError, RecursionError) as error:
+                yield RawRow(place, None, TOO_DEEP if isinstance(error, RecursionError) else "not valid JSON")
+
+
+class _Document:
+    """Lists of rows, or rows spread over several lines each. After a fault, no later row can be found."""
+
+    def __init__(self, file: TextIO, label: str) -> None:
+        self.file, self.label = file, label
+        self.text, self.at, self.line, self.count = "", 0, 1, 0
+
+    def rows(self) -> Iterator[RawRow]:
+        while self._peek():
+            if not (opening := _LIST.match(self.text, self.at)):
+                yield self._row()
+                self._take(",")
+                continue
+            self._advance(opening.end())
+            while not self._take("]"):
+                yield self._row()
+                if not self._take(",") and self._peek() != "]":
+                    raise self._fault("not valid JSON: a comma or a closing bracket is missing")
+            if opening[1] and not self._take("}"):
+                raise self._fault("the list of rows should be all that the file holds")
+
+    def _row(self) -> RawRow:
+        self._peek()
+        self.count += 1
+        place = f"{self.label}, line {self.line}, row {self.count}"
+        value, end = self._decode()
+        size = end - self.at
+        self._advance(end)
+        return RawRow(place, None, TOO_LARGE) if size > MAX_CHARACTERS else RawRow(place, value)
+
+    def _decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.at)
+                if end < len(self.text) or not self._read_more():
+                    return value, end
+            except RecursionError:
+                raise self._fault(f"a row is {TOO_DEEP}") from None
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if cut_short and len(self.text) - self.at > MAX_CHARACTERS:
+                    raise self._fault(f"a row is {TOO_LARGE}") from None
+                if not (cut_short and self._read_more()):
+                    self._advance(error.pos)
+                    raise self._fault(f"not valid JSON: {error.msg.removesuffix(' at')}") from None
+            except ValueError as error:
+                raise self._fault(f"not valid JSON: {error}") from None
+
+    def _read_more(self) -> bool:
+        if more := self.file.read(max(BLOCK, len(self.text) - self.at)):
+            self.text, self.at = self.text[self.at :] + more, 0
+            check_decoded(self.text, self.label, self.line)
+        return bool(more)
+
+    def _advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+
+    def _peek(self) -> str:
+        """The next character that is not space, or nothing at the end."""
+        while True:
+            space = _SPACE.match(self.text, self.at)
+            self._advance(space.end() if space else self.at)
+            if self.at < len(self.text) or not self._read_more():
+                return self.text[self.at : self.at + 1]
+
+    def _take(self, character: str) -> bool:
+        if found := self._peek() == character:
+            self.at += 1
+        return found
+
+    def _fault(self, cause: str) -> InputError:
+        return InputError(f"{self.label}, line {self.line}: {cause}.")

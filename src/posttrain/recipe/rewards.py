@@ -1,0 +1,170 @@
+"""The settings of each kind of reward."""
+
+import re
+from collections import Counter
+from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
+
+from posttrain.recipe.common import (
+    Count,
+    Name,
+    Number,
+    Pattern,
+    Positive,
+    Settings,
+    Variable,
+    Whole,
+    as_list,
+    by_kind,
+)
+from posttrain.recipe.languages import Language
+from posttrain.recipe.source import Where
+
+FUNCTION = re.compile(r"(?P<path>.+\.py)(?::(?P<function>\w+))?", re.DOTALL)
+
+
+class Reward(Settings):
+    not_in_key: ClassVar[set[str]] = {"timeout"}
+    """These can be changed to get a stopped stage going again."""
+
+    kind: str
+    name: Name | None = None
+    """In metrics, and in a row's `reward` column. By default the kind."""
+    weight: float = 1
+    where: Where = Field(default_factory=dict)
+    """The rows that it scores. By default, those that have what it needs."""
+    timeout: Annotated[Positive, Field(le=86400)] = 10
+    """Seconds for one reply."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.kind
+
+    def identity(self) -> dict[str, Any]:
+        return self.dump(exclude_defaults=True, exclude=self.not_in_key)
+
+
+class Exact(Reward):
+    ignore_case: bool = True
+
+
+class Format(Reward):
+    holds: Literal["boxed", "json", "answer_tags"] | None = None
+    pattern: Pattern | None = None
+
+
+class Length(Reward):
+    min: Whole = 0
+    max: Count | None = None
+    """By default 300, if there is no `min` either."""
+    unit: Literal["words", "characters"] = "words"
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.max and self.min > self.max:
+            raise ValueError("min is above max")
+        return self
+
+
+class ReplyLanguage(Reward):
+    language: Language | None = None
+    """By default the row's, else that of its prompt."""
+
+
+class Function(Reward):
+    not_in_key = Reward.not_in_key | {"path"}  # The file's content is in the key.
+
+    path: str
+    function: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or self.function or self.kind
+
+
+def _without_secrets(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("should be an address such as http://node:8000/v1")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("is recorded with the run, so it may hold no password or query. Use key_env for a key")
+    return url
+
+
+class Judge(Reward):
+    not_in_key = Reward.not_in_key | {"base_url", "key_env", "workers", "retries", "max_calls"}
+
+    model: str
+    api: Literal["openai", "anthropic"] = "openai"
+    base_url: Annotated[str, AfterValidator(_without_secrets)] | None = None
+    key_env: Variable | None = None
+    mode: Literal["score", "rank"] = "score"
+    prompt: str | None = None
+    scale: Positive = 10
+    max_tokens: Count = 1024
+    temperature: Number | None = None
+    workers: Annotated[Count, Field(le=1024)] = 8
+    timeout: Annotated[Positive, Field(le=86400)] = 60
+    retries: Annotated[Whole, Field(le=20)] = 4
+    max_calls: Count | None = None
+
+    @model_validator(mode="after")
+    def _usable_prompt(self) -> Self:
+        needed = "reply" if self.mode == "score" else "replies"
+        named = set(re.findall(r"\{(\w+)\}", self.prompt or f"{{{needed}}}"))
+        if needed not in named or named - {needed, "prompt", "answer", "scale"}:
+            raise ValueError(f"prompt must hold {{{needed}}}, and may hold {{prompt}}, {{answer}} and {{scale}}")
+        return self
+
+    @property
+    def key_variable(self) -> str:
+        return self.key_env or f"{self.api.upper()}_API_KEY"
+
+    @property
+    def needs_key(self) -> bool:
+        """A server of one's own mostly has none."""
+        return bool(self.key_env or not self.base_url)
+
+
+REWARD_KINDS: dict[str, type[Reward]] = {
+    "math": Reward,
+    "choice": Reward,
+    "exact": Exact,
+    "ifeval": Reward,
+    "format": Format,
+    "length": Length,
+    "language": ReplyLanguage,
+    "function": Function,
+    "judge": Judge,
+}
+
+
+def spelled_out(reward: Any) -> Any:
+    """A bare word is a kind, and `file.py:name` a function."""
+    if isinstance(reward, str):
+        reward = found.groupdict() if (found := FUNCTION.fullmatch(reward)) else {"kind": reward}
+    if not isinstance(reward, dict):
+        return reward
+    if "path" in reward and (found := FUNCTION.fullmatch(str(reward["path"]))) and found["function"]:
+        reward = reward | found.groupdict()
+    if not (kind := reward.get("kind") or ("function" if "path" in reward else reward.get("name"))):
+        raise ValueError("needs a kind, as in {kind: math, weight: 2}")
+    return reward | {"kind": kind}
+
+
+def _named_apart(rewards: list[Reward]) -> list[Reward]:
+    seen: Counter[str] = Counter()
+    named = []
+    for reward in rewards:
+        seen[reward.label] += 1
+        number = seen[reward.label]
+        named.append(reward.model_copy(update={"name": f"{reward.label}-{number}"}) if number > 1 else reward)
+    if len({reward.label for reward in named}) < len(named):
+        raise ValueError("give each reward a name of its own")
+    return named
+
+
+AnyReward = Annotated[SerializeAsAny[Reward], by_kind(REWARD_KINDS), BeforeValidator(spelled_out)]
+Rewards = Annotated[list[AnyReward], BeforeValidator(as_list), Field(min_length=1), AfterValidator(_named_apart)]

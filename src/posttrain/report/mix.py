@@ -1,0 +1,21 @@
+"""What a stage's data turned out to hold."""
+
+from typing import Any
+
+
+def _shares(entry: dict[str, Any]) -> str:
+    return f"{entry['row_share']:.1%} of rows, {entry['token_share']:.1%} of tokens"
+
+
+def mix_lines(prepared: dict[str, Any]) -> list[str]:
+    """Only what tells something: one source is all of the mix."""
+    sources, languages = prepared["sources"], prepared.get("languages", {})
+    lines = [f"{source['source']}: {_shares(source)}" for source in sources if len(sources) > 1 and languages]
+    if len(languages.keys() - {"unknown"}) > 1:
+        lines.append("Languages: " + "; ".join(f"{code} {_shares(languages[code])}" for code in list(languages)[:5]))
+    if len(rewards := prepared.get("rewards", {})) > 1:
+        lines.append("Rows for each reward: " + ", ".join(f"{name} {count}" for name, count in rewards.items()))
+    for source in sources:
+        for reason, entry in source.get("left_out", {}).items():
+            lines.append(f"{entry['count']} rows {reason}. The first: {entry['first']}")
+    return lines

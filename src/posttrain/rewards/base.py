@@ -1,0 +1,81 @@
+"""What every reward is: something that says which rows it can score, and scores replies to them."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+from posttrain.chat.think import Reply
+from posttrain.data.normalise import Row
+from posttrain.processes import cores
+from posttrain.recipe.rewards import Reward
+
+S = TypeVar("S", bound=Reward)
+MAX_THREADS = 8
+
+
+class NoVerdictError(Exception):
+    """A reward could not tell. The message is the reason under which that is counted."""
+
+
+@dataclass(frozen=True)
+class Group:
+    row: Row
+    replies: list[Reply]
+
+
+Result = float | NoVerdictError
+
+
+class Grader(Generic[S]):
+    """A new kind is a module of its name with a subclass named `Implementation`, and a line in `recipe/rewards.py`."""
+
+    decides: ClassVar[bool] = True
+    """Whether it tells right from wrong. The others only shape a reply, and cannot carry a row alone."""
+    sees_empty: ClassVar[bool] = False
+    """Otherwise a reply without a final answer gets 0 unseen."""
+
+    def __init__(self, settings: S, scratch: Path | None) -> None:
+        self.settings = settings
+        self.show_life: Callable[[], None] = lambda: None
+        """To call during long work, since a job that reports nothing is taken to hang."""
+        self.exhausted: str | None = None
+        """Why it can give no more verdicts, once that is so."""
+
+    def check(self, row: Row) -> None:
+        """Raise `RowError` if no reply to this row could be scored."""
+
+    def columns(self, row: Row, columns: dict[str, Any]) -> dict[str, Any]:
+        """The further columns that it will read. Only these are stored."""
+        return {}
+
+    def connect(self) -> None:
+        """Raise `PosttrainError` now, if scoring could not work here."""
+
+    def score(self, reply: Reply, row: Row) -> float:
+        raise NotImplementedError
+
+    def score_groups(self, groups: list[Group]) -> list[list[Result]]:
+        """Equal replies to a row are scored once."""
+        with ThreadPoolExecutor(min(cores(), MAX_THREADS)) as threads:
+            started = [
+                {reply: threads.submit(self._result, reply, group.row) for reply in dict.fromkeys(group.replies)}
+                for group in groups
+            ]
+        return [[own[reply].result() for reply in group.replies] for group, own in zip(groups, started, strict=True)]
+
+    def _result(self, reply: Reply, row: Row) -> Result:
+        self.show_life()
+        if not (self.sees_empty or reply.answer.strip()):
+            return 0.0
+        try:
+            return float(self.score(reply, row))
+        except NoVerdictError as error:
+            return error
+        except Exception as error:
+            return NoVerdictError(described(error))
+
+
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:200]

@@ -1,0 +1,94 @@
+"""lm-eval's IFEval checkers, made offline and repeatable. This changes their modules, so it runs in the sandbox."""
+
+import random
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import langdetect
+import nltk
+from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer
+
+from posttrain.errors import RowError
+from posttrain.rewards.rlvr import named_constraint
+
+with patch.object(nltk, "download"), patch("builtins.print"):
+    from lm_eval.tasks.ifeval import instructions_registry, instructions_util
+
+Check = Callable[[str], bool]
+
+# In place of the trained model that lm-eval would download: the same splitter, told the usual abbreviations.
+ABBREVIATIONS = (
+    "mr mrs ms dr prof sr jr st gen col lt rep sen vs inc ltd co corp bros ave ft u.s u.k u.n u.s.a d.c n.y a.m p.m "
+    "ph.d jan feb aug sep sept oct nov dec"
+)
+# lm-eval reads these as regular expressions.
+WORDS = ("keyword", "keywords", "forbidden_words", "section_spliter")
+
+_parameters = PunktParameters()
+_parameters.abbrev_types = set(ABBREVIATIONS.split())
+_splitter = PunktSentenceTokenizer(_parameters)
+_split_words = partial(nltk.word_tokenize, preserve_line=True)
+instructions_util._get_sentence_tokenizer = lambda: _splitter
+nltk.word_tokenize = lambda text: [word for sentence in _splitter.tokenize(text) for word in _split_words(sentence)]
+langdetect.DetectorFactory.seed = 0
+
+
+def _escaped(value: Any) -> Any:
+    return [_escaped(item) for item in value] if isinstance(value, list) else re.escape(str(value).strip())
+
+
+def _instruction(name: str, options: dict[str, Any], prompt: str) -> Check:
+    if name not in instructions_registry.INSTRUCTION_DICT:
+        raise RowError(f"the constraint '{name[:60]}' is not one of IFEval's")
+    checker = instructions_registry.INSTRUCTION_DICT[name](name)
+    wanted = checker.get_instruction_args_keys() or []
+    given = {key: _escaped(value) if key in WORDS else value for key, value in options.items() if key in wanted}
+    given |= {key: [given[key]] for key in ("keywords", "forbidden_words") if isinstance(given.get(key), str)}
+    if "prompt_to_repeat" in wanted and prompt:
+        given.setdefault("prompt_to_repeat", prompt)
+    # The checker puts a random letter in the place of "#" or "ä", and draws whatever else it finds missing or odd.
+    symbol = given["letter"].lower() if len(str(given.get("letter", ""))) == 1 else None
+    before = random.getstate()
+    try:
+        checker.build_description(**given | ({"letter": "a"} if symbol else {}))
+    except (ValueError, TypeError, AttributeError):
+        before = ()
+    if random.getstate() != before:
+        raise RowError(f"the constraint '{name}' needs valid kwargs for {', '.join(wanted)}")
+    if symbol:
+        checker._letter = symbol
+    return checker.check_following
+
+
+def _checks(asked: dict[str, Any], prompt: str) -> list[Check]:
+    if "constraint" in asked:
+        return [named_constraint(asked["constraint"], instructions_util.count_sentences)]
+    if len(asked["instruction_id_list"]) != len(asked["kwargs"]):
+        raise RowError("`instruction_id_list` and `kwargs` differ in length")
+    return [_instruction(*pair, prompt) for pair in zip(asked["instruction_id_list"], asked["kwargs"], strict=True)]
+
+
+def _follows(asked: dict[str, Any], prompt: str, reply: str) -> bool:
+    return all(check(reply) for check in _checks(asked, prompt))
+
+
+def checker() -> Callable[[dict[str, Any], str, str], bool]:
+    langdetect.detect("Its profiles load at the first use.")
+    return _follows
+
+
+def finder() -> Callable[[dict[str, Any], str], str | None]:
+    """Gives why a row's constraints cannot be checked, if they cannot."""
+
+    def fault(asked: dict[str, Any], prompt: str) -> str | None:
+        try:
+            for check in _checks(asked, prompt):
+                check("1")
+        except RowError as error:
+            return str(error)
+        return None
+
+    return fault

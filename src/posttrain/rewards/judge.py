@@ -1,0 +1,122 @@
+"""A language model as the reward: it scores each reply, or ranks a group's."""
+
+import asyncio
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from posttrain.data.normalise import Row
+from posttrain.errors import RowError
+from posttrain.files import hash_json
+from posttrain.recipe.rewards import Judge
+from posttrain.rewards import verdicts
+from posttrain.rewards.base import Grader, Group, NoVerdictError, Result
+from posttrain.rewards.judge_client import Client, RequestError, read_key
+from posttrain.rewards.ledger import Ledger
+
+FIRST_WAIT, LONGEST_BACK_OFF, LONGEST_WAIT = 0.5, 30, 300
+# After this many requests in a row got nothing, the rest of the batch is not tried.
+GIVE_UP_AFTER = 16
+
+
+class Implementation(Grader[Judge]):
+    def __init__(self, settings: Judge, scratch: Path | None) -> None:
+        super().__init__(settings, scratch)
+        self.ledger = Ledger(scratch and scratch / f"{settings.label}.jsonl")
+
+    def check(self, row: Row) -> None:
+        if "{answer}" in (self.settings.prompt or "") and "answer" not in row:
+            raise RowError("no answer, which the judge's prompt holds")
+
+    def connect(self) -> None:
+        read_key(self.settings)
+
+    def score_groups(self, groups: list[Group]) -> list[list[Result]]:
+        # A thread of its own, since the caller's may already be running an event loop.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, self._score(groups)).result() if groups else []
+
+    async def _score(self, groups: list[Group]) -> list[list[Result]]:
+        session = Session(self)
+        try:
+            return await asyncio.gather(*map(session.group, groups))
+        finally:
+            self.exhausted = session.exhausted
+            await session.client.close()
+
+
+class Session:
+    """The requests of one batch."""
+
+    def __init__(self, judge: Implementation) -> None:
+        self.settings, self.ledger, self.show_life = judge.settings, judge.ledger, judge.show_life
+        self.client, self.slots = Client(judge.settings), asyncio.Semaphore(judge.settings.workers)
+        self.not_before, self.failed_in_a_row = 0.0, 0
+        self.last_failure, self.jitter = NoVerdictError(), random.Random()
+        self.exhausted: str | None = None
+
+    async def group(self, group: Group) -> list[Result]:
+        """Equal replies get one verdict, and an empty one gets 0 unasked."""
+        texts = sorted({reply.answer.strip() for reply in group.replies} - {""})
+        results: list[Result]
+        if self.settings.mode == "score":
+            results = [each[0] for each in await asyncio.gather(*(self._verdict(group.row, [text]) for text in texts))]
+        else:
+            # Judges favour some positions. The order follows from the content, so the cache still finds it.
+            random.Random(hash_json([group.row["prompt"], texts])).shuffle(texts)
+            results = await self._verdict(group.row, texts) if len(texts) > 1 else [0.5] * len(texts)
+        by_text = dict(zip(texts, results, strict=True))
+        return [by_text.get(reply.answer.strip(), 0.0) for reply in group.replies]
+
+    async def _verdict(self, row: Row, texts: list[str]) -> list[Result]:
+        request = verdicts.request(self.settings, row, texts)
+        key = hash_json([self.settings.model, self.settings.temperature, request])
+        async with self.slots:
+            try:
+                if key not in self.ledger.verdicts:
+                    self.ledger.keep(key, await self._persist(request, len(texts)))
+                return list(self.ledger.verdicts[key])
+            except NoVerdictError as error:
+                return [error] * len(texts)
+
+    async def _persist(self, request: str, count: int) -> list[float]:
+        if self.failed_in_a_row >= GIVE_UP_AFTER:
+            raise self.last_failure
+        failure = self.last_failure
+        for attempt in range(self.settings.retries + 1):
+            try:
+                scores = await self._attempt(request, count)
+                self.failed_in_a_row = 0
+                return scores
+            except RequestError as error:
+                failure = self.last_failure = error
+                if error.lasting or error.wait > LONGEST_WAIT:
+                    break
+                # What the server asks for holds for all workers.
+                self.not_before = max(self.not_before, time.monotonic() + error.wait)
+                if attempt < self.settings.retries:
+                    await asyncio.sleep(min(LONGEST_BACK_OFF, FIRST_WAIT * 2**attempt) * self.jitter.uniform(0.75, 1))
+        self.failed_in_a_row += 1
+        raise failure
+
+    async def _attempt(self, request: str, count: int) -> list[float]:
+        while (wait := self.not_before - time.monotonic()) > 0:
+            await asyncio.sleep(wait)
+        if self.settings.max_calls and self.ledger.calls >= self.settings.max_calls:
+            self.exhausted = f"The judge '{self.settings.label}' has made its {self.settings.max_calls} calls"
+            raise NoVerdictError("max_calls is reached")
+        self.ledger.count_call()
+        self.show_life()
+        said = await self.client.ask(request)
+        if self.settings.mode == "rank":
+            scores = verdicts.read_ranking(said, count)
+        else:
+            scores = (
+                None
+                if (score := verdicts.read_score(said, self.settings.scale)) is None
+                else [score / self.settings.scale]
+            )
+        if scores is None:
+            raise RequestError(f"its answer holds no valid {'ranking' if self.settings.mode == 'rank' else 'score'}")
+        return scores

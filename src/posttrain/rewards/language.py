@@ -1,0 +1,25 @@
+"""Reply language: 1 if the reply's prose is in the language asked for."""
+
+from posttrain.chat.think import Reply
+from posttrain.data.language import can_detect, detect, language_of
+from posttrain.data.normalise import Row
+from posttrain.errors import RowError
+from posttrain.recipe.rewards import ReplyLanguage
+from posttrain.rewards.base import Grader
+
+
+class Implementation(Grader[ReplyLanguage]):
+    decides = False
+
+    def _wanted(self, row: Row) -> str | None:
+        return self.settings.language or language_of(row)
+
+    def check(self, row: Row) -> None:
+        if (wanted := self._wanted(row)) is None:
+            raise RowError("no `language`, and the prompt is too short to tell it")
+        if not can_detect(wanted):
+            raise RowError(f"the language reward does not know '{wanted}'")
+
+    def score(self, reply: Reply, row: Row) -> float:
+        wanted = self._wanted(row)
+        return detect(reply.answer, wanted, at_least=1) == wanted

@@ -1,0 +1,109 @@
+"""Several rewards as one: which of them a row gets, and their weighted sum."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from posttrain.data.normalise import Row
+from posttrain.data.where import keeps
+from posttrain.errors import RowError
+from posttrain.recipe.common import as_list
+from posttrain.recipe.rewards import Reward
+from posttrain.rewards.base import Grader, Group, NoVerdictError
+
+# AllenAI's sets name a verifier in `dataset`. For each, the kinds that can stand for it, best first.
+VERIFIERS = {
+    **dict.fromkeys(("math", "gsm8k", "strict_math"), ("math", "exact", "judge")),
+    **dict.fromkeys(("ifeval", "ifeval_old"), ("ifeval", "judge")),
+    **dict.fromkeys(("general-quality", "general-quality_ref"), ("judge",)),
+    **dict.fromkeys(("code", "code_stdio"), ()),
+}
+MAX_REASONS = 20
+
+
+@dataclass(frozen=True)
+class Verdict:
+    parts: dict[str, float | None]
+    """Each reward's own score."""
+    total: float | None
+    """None, not zero, if any part gave no verdict."""
+
+
+class Scorer:
+    def __init__(self, rewards: Sequence[Reward], scratch: Path | None = None) -> None:
+        self.graders: dict[str, Grader[Any]] = {
+            reward.label: import_module(f"posttrain.rewards.{reward.kind}").Implementation(reward, scratch)
+            for reward in rewards
+        }
+        self.failures: Counter[str] = Counter()
+        """Why replies got no verdict."""
+
+    def connect(self, show_life: Callable[[], None] = lambda: None) -> None:
+        for grader in self.graders.values():
+            grader.show_life = show_life
+            grader.connect()
+
+    @property
+    def exhausted(self) -> str | None:
+        return next(filter(None, (grader.exhausted for grader in self.graders.values())), None)
+
+    def route(self, row: Row, columns: dict[str, Any]) -> Row:
+        """The row with the names of its `rewards`, and the columns that they read. Raises `RowError`."""
+        named, chosen, refusals = self._named(columns), [], []
+        more: dict[str, Any] = {}
+        for name, grader in self.graders.items():
+            where = grader.settings.where
+            if not (keeps(where, columns) if where else named is None or name in named or not grader.decides):
+                continue
+            try:
+                grader.check(row)
+                more |= grader.columns(row, columns)
+                chosen.append(name)
+            except RowError as error:
+                if where or name in (named or []):
+                    raise
+                refusals.append(str(error))
+        deciding = [name for name, grader in self.graders.items() if grader.decides]
+        if not set(chosen).intersection(deciding or self.graders):
+            raise RowError("; ".join(dict.fromkeys(refusals)) or "none of the rewards applies to the row")
+        return row | {"rewards": chosen} | ({"columns": more} if more else {})
+
+    def _named(self, columns: dict[str, Any]) -> list[str] | None:
+        """The deciding rewards that a row asks for, if it says."""
+        kinds = {name: grader.settings.kind for name, grader in self.graders.items()}
+        if isinstance(listed := columns.get("reward"), str | list):
+            asked = [word.strip().lower() for entry in as_list(listed) for word in str(entry).split(",")]
+            if named := [name for name, kind in kinds.items() if name.lower() in asked or kind in asked]:
+                return named
+            if any(word.isidentifier() for word in asked):
+                return []
+        labels = [str(label).lower() for label in as_list(columns.get("dataset"))]
+        if not (known := [VERIFIERS[label] for label in labels if label in VERIFIERS]):
+            return None
+        best = {next((kind for kind in options if kind in kinds.values()), None) for options in known}
+        return [name for name, kind in kinds.items() if kind in best or kind == "function"]
+
+    def score(self, groups: list[Group]) -> list[list[Verdict]]:
+        """For rows that `route` has given."""
+        parts: list[list[dict[str, float | None]]] = [[{} for _ in group.replies] for group in groups]
+        for name, grader in self.graders.items():
+            own = [index for index, group in enumerate(groups) if name in group.row["rewards"]]
+            for index, results in zip(own, grader.score_groups([groups[index] for index in own]), strict=True):
+                for scores, result in zip(parts[index], results, strict=True):
+                    scores[name] = self._failed(name, result) if isinstance(result, NoVerdictError) else result
+        return [[Verdict(scores, self._total(scores)) for scores in group] for group in parts]
+
+    def _failed(self, name: str, error: NoVerdictError) -> float | None:
+        reason = f"{name}: {error}"
+        self.failures[reason if reason in self.failures or len(self.failures) < MAX_REASONS else "other reasons"] += 1
+        return None
+
+    def _total(self, scores: dict[str, float | None]) -> float | None:
+        known = [self.graders[name].settings.weight * score for name, score in scores.items() if score is not None]
+        return float(sum(known)) if len(known) == len(scores) else None
+
+    def reasons(self) -> str:
+        return "; ".join(f"{reason} ({count} times)" for reason, count in self.failures.most_common(3))

@@ -1,0 +1,91 @@
+"""`posttrain score`: a file's replies through the rewards that training uses."""
+
+import json
+import sys
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from posttrain.chat.think import Reply
+from posttrain.data.answers import reward_fields
+from posttrain.data.drops import Tally
+from posttrain.data.normalise import Row, normalise
+from posttrain.data.raw import TOO_DEEP, RawRow
+from posttrain.data.read import read_local
+from posttrain.data.sift import Columns, renamed
+from posttrain.data.values import fields, maybe_messages, text
+from posttrain.data.where import MISSING, cell, keeps
+from posttrain.errors import RowError
+from posttrain.recipe.common import as_list
+from posttrain.recipe.rewards import Rewards
+from posttrain.recipe.source import PROMPT_COLUMNS, Source
+from posttrain.rewards.base import Group
+from posttrain.rewards.scorer import Scorer
+
+REPLY_COLUMNS = ("completion", "response", "output", "reply")
+NO_REPLY = "no `completion`"
+GROUPS_AT_ONCE = 256
+
+Pair = tuple[Row, Reply]
+
+
+def score(source: dict[str, Any], rewards: list[Any]) -> None:
+    origin, scorer = Source.model_validate(source), Scorer(TypeAdapter(Rewards).validate_python(rewards))
+    scorer.connect()
+    tally, unscored = Tally(origin.label), 0
+    # Neighbours that answer one prompt are a group, which a ranking judge compares.
+    runs = (list(run) for _, run in groupby(_pairs(origin, scorer, tally), lambda pair: pair and pair[0]))
+    while batch := list(islice(runs, GROUPS_AT_ONCE)):
+        groups = [Group(run[0][0], [pair[1] for pair in run if pair]) for run in batch if run[0]]
+        scored = iter(scorer.score(groups))
+        for run in batch:
+            totals = [verdict.total for verdict in next(scored)] if run[0] else [None] * len(run)
+            unscored += totals.count(None)
+            print(*(json.dumps({"score": total}) for total in totals), sep="\n", flush=True)
+    if not tally.kept and all(reason.startswith("no ") or "JSON" in reason for reason in tally.counts):
+        tally.check(max_dropped=1)
+    if unscored:
+        print(f"{unscored} of {tally.read} rows got no verdict. {scorer.reasons()}", file=sys.stderr)
+        for reason, count in tally.counts.most_common(10):
+            print(f"  {count} cannot be scored: {reason}. The first: {tally.first[reason]}", file=sys.stderr)
+
+
+def _pairs(source: Source, scorer: Scorer, tally: Tally) -> Iterator[Pair | None]:
+    """None for a row that cannot be scored, so that the output stays in step with the file."""
+    for row in islice((row for row in read_local(source) if row.fault or keeps(source.where, row.value)), source.limit):
+        tally.read += 1
+        try:
+            yield _pair(row, source, scorer)
+        except (RowError, RecursionError) as error:
+            tally.drop(str(error) if isinstance(error, RowError) else TOO_DEEP, row.place)
+            yield None
+
+
+def _pair(raw: RawRow, source: Source, scorer: Scorer) -> Pair:
+    if raw.fault:
+        raise RowError(raw.fault)
+    # Here the reply and the answer are no rivals, as they are in training data.
+    mapped = next((column for field in REPLY_COLUMNS if (column := source.columns.get(field))), None)
+    given = fields(raw.value, "the row")
+    name = mapped or next((key for key in REPLY_COLUMNS if key in map(str.lower, map(str.strip, raw.value))), None)
+    if name is None:
+        raise RowError(NO_REPLY)
+    others = {field: column for field, column in source.columns.items() if field not in REPLY_COLUMNS}
+    columns = renamed(given, source.model_copy(update={"columns": others}))
+    columns = {key: value for key, value in columns.items() if key not in (*REPLY_COLUMNS, name.lower())}
+    return scorer.route(_row(columns), columns), _reply(cell(given, name))
+
+
+def _row(columns: Columns) -> Row:
+    """Most rewards need no prompt."""
+    if any(columns.get(key) for key in PROMPT_COLUMNS):
+        return normalise(columns, "prompts")
+    return {"prompt": []} | reward_fields(columns)
+
+
+def _reply(written: Any) -> Reply:
+    last = as_list(maybe_messages(written) or "")[-1] if written != 0 else written
+    said = fields(last, "the completion").get("content", "") if isinstance(last, dict) else last
+    return Reply.of("" if said is MISSING else text(said))

@@ -1,0 +1,152 @@
+"""`posttrain data`: what a stage would make of a source."""
+
+import json
+import sys
+from collections.abc import Iterator
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pydantic import TypeAdapter
+
+from posttrain.data.answers import stated_language
+from posttrain.data.held_out import read_ids
+from posttrain.data.language import language_of
+from posttrain.data.mix import shares
+from posttrain.data.normalise import Row, all_messages, kind_of
+from posttrain.data.overlap import fingerprint
+from posttrain.data.parallel import parallel_map
+from posttrain.data.read import read_local
+from posttrain.data.sift import Columns, Outcome, Sieve
+from posttrain.errors import InputError
+from posttrain.recipe.common import RowKind
+from posttrain.recipe.rewards import Rewards
+from posttrain.recipe.source import Source
+from posttrain.rewards.scorer import Scorer
+
+if TYPE_CHECKING:
+    from posttrain.chat.render import Renderer
+
+SHOWN_CHARACTERS = 1200
+
+
+class Measured(NamedTuple):
+    row: Row
+    length: int = 0
+    learned: int = 0
+    language: str = ""
+
+
+def show_data(
+    source: dict[str, Any],
+    kind: RowKind | None,
+    dump: bool,
+    model: str | None,
+    max_length: int | None,
+    max_dropped: float,
+    rewards: list[Any],
+) -> None:
+    origin = Source.model_validate(source)
+    scorer = Scorer(TypeAdapter(Rewards).validate_python(rewards)) if rewards else None
+    renderer = _renderer(model) if model or not dump else None
+    rows = read_local(origin)
+    first = list(islice(rows, 1))
+    kind = kind or ("preference" if origin.columns.get("chosen") else kind_of(first[0].value if first else None))
+
+    def measure(row: Row, columns: Columns) -> Measured:
+        row.pop("solution", None)
+        row = scorer.route(row, columns) if scorer else row
+        if renderer is None:
+            return Measured(row)
+        from posttrain.data.examples import tokenise
+
+        example = tokenise(row, renderer, max_length)
+        learned = sum(sum(sequence.mask) for sequence in example.sequences)
+        return Measured(row, example.length, learned, stated_language(columns) or language_of(row) or "unknown")
+
+    held = origin.held_out
+    sieve = Sieve(origin, kind, measure, read_ids(Path(held), held) if isinstance(held, str) else set(held or []))
+    kept = sieve.sift(chain(first, rows), parallel_map if renderer else map)
+    if dump or renderer is None:
+        for outcome in kept:
+            sys.stdout.buffer.write(
+                json.dumps(outcome.value.row, ensure_ascii=False).translate(_BREAKS).encode() + b"\n"
+            )
+    else:
+        _summarise(kept, sieve, renderer, "tokens" if model else "bytes, since no --model is given")
+    sys.stdout.flush()
+    sieve.tally.check(max_dropped)
+    for line in sieve.tally.left_out_lines() + sieve.tally.lines():
+        print(line, file=sys.stderr if dump else sys.stdout)
+
+
+# Some programs take these for the end of a line.
+_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def _renderer(model: str | None) -> "Renderer":
+    from huggingface_hub import snapshot_download
+    from transformers import logging
+
+    from posttrain.chat.render import Renderer
+    from posttrain.chat.tiny_tokenizer import make_tokenizer
+    from posttrain.model.folder import SIDE_FILES
+
+    logging.set_verbosity_error()
+    if model is None:
+        return Renderer(Path(__file__).parent, make_tokenizer([]))
+    if model.startswith("/"):
+        return Renderer(Path(model))
+    hub, _, revision = model.partition("@")
+    try:
+        return Renderer(Path(snapshot_download(hub, revision=revision or None, allow_patterns=list(SIDE_FILES))))
+    except (OSError, ValueError) as error:
+        raise InputError(f"--model: the Hub did not give {model}: {str(error).strip().splitlines()[0]}") from None
+
+
+def _summarise(kept: Iterator[Outcome], sieve: Sieve[Measured], renderer: "Renderer", unit: str) -> None:
+    lengths, languages, seen, repeats, sample = [], [], set(), [], None
+    learned = calling = reasoning = 0
+    for place, (row, length, own, language), _ in kept:
+        sample = sample or (place, row)
+        lengths.append(length)
+        languages.append(sys.intern(language))
+        learned += own
+        calling += any("tool_calls" in message for message in all_messages(row))
+        reasoning += any("reasoning_content" in message for message in all_messages(row))
+        repeats += [place] if (key := fingerprint(row)) in seen else []
+        seen.add(key)
+    if sample is None:
+        return
+    print(f"{sieve.source.label}: {len(lengths)} of {sieve.tally.read} rows are usable as {sieve.kind}.")
+    print(f"{calling} hold tool calls, and {reasoning} reasoning.")
+    if repeats:
+        print(f"{len(repeats)} are duplicates, which a stage removes. The first: {repeats[0]}")
+    by_language = list(shares(zip(languages, lengths, strict=True)).items())[:8]
+    print("Languages:", ", ".join(f"{code} {entry['row_share']:.1%}" for code, entry in by_language))
+    lengths.sort()
+    marks = {"shortest": 0, "median": 0.5, "99th percentile": 0.99, "longest": 1}
+    print(
+        f"Lengths in {unit}:",
+        ", ".join(f"{name} {lengths[round(at * (len(lengths) - 1))]}" for name, at in marks.items()),
+    )
+    print(f"In all {sum(lengths)}, and loss falls on {learned}.\n\n{sample[0]}, with loss on what is between ⟦ and ⟧:")
+    _show(sample[1], renderer)
+
+
+def _show(row: Row, renderer: "Renderer") -> None:
+    from posttrain.data.examples import tokenise
+
+    for sequence in tokenise(row, renderer, None).sequences[:4]:
+        for learned, run in groupby(zip(sequence.ids, sequence.mask, strict=True), lambda pair: pair[1]):
+            text, half = renderer.encoder.decode([id for id, _ in run]), SHOWN_CHARACTERS // 2
+            text = f"{text[:half]} … {text[-half:]}" if len(text) > SHOWN_CHARACTERS else text
+            text = "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+            print(f"⟦{text}⟧" if learned else text, end="")
+        print("\n")
+    if extras := {
+        key: value
+        for key, value in row.items()
+        if key not in ("messages", "text", "prompt", "chosen", "rejected", "tools")
+    }:
+        print(json.dumps(extras)[:SHOWN_CHARACTERS])

@@ -1,0 +1,117 @@
+import gzip
+import json
+import os
+
+import pytest
+from helpers import assistant, command, read_rows, user, write_rows
+
+from posttrain.data import parallel
+from posttrain.data.examples import Prepared
+from posttrain.errors import StepError
+
+ONLY_SFT = ["dpo=null", "grpo=null"]
+
+
+def prepared(project, stage="sft"):
+    folder = project.run_folder / stage / "data"
+    return Prepared(folder, project.folder / f"{stage}.arrow"), project.stored(f"{stage}/data/manifest.json")["result"]
+
+
+def test_overlaps_are_removed_and_the_mix_is_reported(warm, renderer):
+    def ask(number, **more):
+        return {"id": number, "question": f"Copy {number}", "answer": number, **more}
+
+    tested = read_rows(warm.folder / "test.jsonl")[0]
+    (warm.folder / "own").mkdir()
+    write_rows(warm.folder / "own/a.jsonl", [ask(number, skip=number == 5) for number in range(300)])
+    more = [ask(1), tested, ask(2, id="twin", answer="other"), ask(7, system="S")]
+    (warm.folder / "own/b.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, more)).encode()))
+    (warm.folder / "ids.txt").write_text("2\r\n3\r\n999\r\n", encoding="utf-16")
+    (warm.folder / "de.csv").write_text("Frage;Antwort\n" + "".join(f"Kopiere {n};{n}\n" for n in range(100)))
+    sources = [
+        {"path": "own", "held_out": "ids.txt", "where": {"skip": {"not": True}}, "weight": 1},
+        {"path": "d*.csv", "columns": {"question": "frage", "answer": "antwort"}, "language": "de", "weight": 1},
+    ]
+    outcome = warm.run(*ONLY_SFT, f"sft.data={json.dumps(sources)}", "sft.validation=100", options=["--until", "sft"])
+    data, result = prepared(warm)
+    own, german = result["sources"]
+    firsts = {
+        reason: entry["first"].rpartition("own ")[2] for reason, entry in (own["dropped"] | own["left_out"]).items()
+    }
+    assert firsts == {
+        "left out by `where`": "(a.jsonl), line 6",
+        "held out by its id": "(a.jsonl), line 3",
+        "a duplicate of an earlier row": "(b.jsonl.gz), line 1",
+        "holds a question of the evaluation task 'copy'": "(b.jsonl.gz), line 2",
+        "has the prompt of a held-out row": "(b.jsonl.gz), line 3",
+    }
+    assert "1 held_out ids are not in" in outcome.err and "50.0% of rows" in outcome.err
+    assert german["row_share"] == result["languages"]["de"]["row_share"] == 0.5
+
+    def text(example):
+        return renderer.encoder.decode(data[example].sequences[0].ids)
+
+    german_tokens = sum(len(data[example].sequences[0].ids) for example in data.train if "Kopiere" in text(example))
+    assert german["tokens"] == result["languages"]["de"]["tokens"] == german_tokens
+    trained, validated = (
+        {text(each).partition("user\n")[2].partition("<")[0] for each in part} for part in (data.train, data.validation)
+    )
+    assert validated and not trained & validated
+    assert not (trained | validated) & {"Copy 2", "Copy 3", "Copy 5", tested["question"]}
+
+
+def test_training_on_the_test_set_fails_unless_it_is_asked_for(warm):
+    assert "decontaminate" in warm.run(*ONLY_SFT, "sft.data=test.jsonl", expect=2).err
+    warm.run(*ONLY_SFT, "sft.data=test.jsonl", "sft.decontaminate=false")
+
+
+def test_a_new_evaluation_set_warns_before_it_costs_a_training_run(warm):
+    warm.run(*ONLY_SFT)
+    write_rows(warm.folder / "more.jsonl", [{"question": "Copy 1", "answer": "1"}])
+    added = [*ONLY_SFT, "eval.release.more.data=more.jsonl"]
+    assert "decontaminate: [copy]" in warm.run(*added, command="plan").out
+    assert warm.plan(*added, "sft.decontaminate=[copy]")["sft.train"]["reused"]
+
+
+def test_own_rewards_serve_training_and_evaluation_and_are_keyed_by_content(warm):
+    (warm.folder / "own.py").write_text("def odd(completion, parity):\n    return len(completion) % 2 == parity\n")
+    rows = [{"question": f"Copy {n}", "answer": n, "kind": "sum", "email": "a@b.c"} for n in range(12)]
+    rows += [{"question": f"Say {n}", "parity": n % 2, "email": "a@b.c"} for n in range(12)] + [{"question": "Hm"}]
+    write_rows(warm.folder / "grpo.jsonl", rows)
+    write_rows(warm.folder / "test.jsonl", [{"question": f"Tell {n}", "parity": n % 2} for n in range(4)])
+    sets = [
+        "sft=null",
+        "dpo=null",
+        "grpo.rewards=[math, own.py:odd]",
+        "eval.tasks.copy.reward=own.py",
+        "gates.tolerance=1",
+    ]
+    outcome = warm.run(*sets)
+    data, result = prepared(warm, "grpo")
+    assert result["rewards"] == {"math": 12, "odd": 12} and "no column `parity`" in outcome.err
+    assert data[12].row == {"prompt": [user("Say 0")], "rewards": ["odd"], "columns": {"parity": 0}}
+    assert any(0 < line.get("reward/odd", 0) < 1 for line in read_rows(warm.run_folder / "grpo/metrics.jsonl"))
+    items = warm.stored("grpo/eval.json")["scores"]["copy"]["items"]
+    assert [item["score"] for item in items] == [len(item["reply"]) % 2 == n % 2 for n, item in enumerate(items)]
+    (warm.folder / "own.py").write_text("def odd(completion):\n    return 1\n")
+    assert not warm.plan(*sets)["grpo.train"]["reused"]
+    assert "applies to no row" in warm.run(*sets, "grpo.rewards=[own.py, ifeval]", expect=2).err
+
+
+def test_workers_keep_the_order_and_their_death_is_an_error(monkeypatch):
+    monkeypatch.setattr(parallel, "cores", lambda: 3)
+    found = list(parallel.parallel_map(lambda item: (item, os.getpid()), range(5000)))
+    assert [item for item, _ in found] == list(range(5000)) and len({pid for _, pid in found}) > 2
+    with pytest.raises(StepError, match="died"):
+        list(parallel.parallel_map(lambda item: item == 900 and os._exit(1), range(1000)))
+
+
+def test_data_dumps_rows_and_shows_what_carries_loss(tmp_path, base):
+    rows = [{"Q": f"Copy {n}", "A": n, "email": "a@b.c"} for n in range(20)] + [{"Q": "Copy"}]
+    options = [write_rows(tmp_path / "rows.jsonl", rows), "--set", "columns={prompt: q, completion: a}"]
+    done = command("data", *options, "--kind", "sft", "--dump")
+    dumped = [json.loads(line) for line in done.stdout.splitlines()]
+    assert dumped == [{"messages": [user(f"Copy {n}"), assistant(str(n))]} for n in range(20)]
+    assert "1 of 21 rows dropped" in done.stderr and "line 21" in done.stderr
+    assert "⟦0<|im_end|>⟧" in command("data", *options, "--model", base).stdout
+    assert "the columns are q, a, email" in command("data", options[0], "--dump", expect=2).stderr

@@ -66,6 +66,11 @@ def sift(values, kind="sft", use=lambda row, columns: row, **source):
         ({"prompt": "Q", "completion": '{"value": 1}'}, [user("Q"), assistant('{"value": 1}')]),
         (EXCHANGE, EXCHANGE),
         (
+            {"instruction": "Q", "input": "I", "context": "C", "output": "A", "text": "Q: A"},
+            [user("Q\n\nI\n\nC"), assistant("A")],
+        ),
+        ({"question": "Q", "answer": "Use </think> to close."}, [user("Q"), assistant("Use </think> to close.")]),
+        (
             {"messages": [user("Q"), assistant([{"type": "reasoning", "value": "R"}, {"type": "text", "value": "A"}])]},
             [user("Q"), assistant("A", reasoning_content="R")],
         ),
@@ -214,6 +219,7 @@ def test_prompt_shapes(raw):
         ({"messages": EXCHANGE, "chosen": "B", "rejected": "C"}, "preference", "already ends in a reply"),
         ({"question": "Q", "choices": ["x", "y"], "answer": "A"}, "prompts", "belong in the question"),
         ({"question": "Q", "answer": float("inf")}, "prompts", "holds something else"),
+        ({"instruction": "Help", "question": "Q", "answer": "A"}, "sft", "both `instruction` and `question`"),
         ({"frage": "x"}, "sft", "the columns are frage"),
         ({"messages": [user([{"type": "image_url"}]), assistant("A")]}, "sft", "image_url"),
         ({"messages": 501 * EXCHANGE}, "sft", "more than 1,000 messages"),

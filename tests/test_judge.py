@@ -33,6 +33,8 @@ def settings(server, **more):
         ('{"score": 7.5}', 7.5),
         ("Rating: [[3]]", 3),
         ("8", 8),
+        *((f"Score: 8{more}", 8) for more in ("\nA score of 10 needs more.", " (see [[1,2]])", "\n- 1 flaw")),
+        ("Score: 4 (out of 5)", None),
         *((said, None) for said in ("Score: 11", "Score: -1", "", "Score: 4/5", "Score: 6-8", "It has 3 faults.")),
         ("<think>Score: 9", None),
     ],
@@ -42,7 +44,7 @@ def test_reading_a_score(said, score):
 
 
 def test_reading_a_ranking():
-    assert read_ranking("1 is poor.\n**Ranking:** Reply 2 > 3 = 1.", 3) == [0.25, 1, 0.25]
+    assert read_ranking("1 is poor.\n**Ranking:**\nReply 2 > 3 = 1 (best first)", 3) == [0.25, 1, 0.25]
     assert [read_ranking(f"Ranking: {order}", 3) for order in ("1 > 2", "1 > 1 > 2", "1 > 2 > 4", "1 < 2 < 3")] == 4 * [
         None
     ]
@@ -104,6 +106,8 @@ def test_verdicts_and_the_cap_survive_a_restart(server, tmp_path):
 def test_a_key_must_come_from_the_environment(server, monkeypatch):
     with pytest.raises(ValueError, match="no password"):
         scorer_for(settings(server, base_url=server.url.replace("//", "//me:secret@")))
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert totals(scorer_for(settings(server, key_env=None)), ["a"]) == [0.1] and server.seen[0]["key"] != KEY
     monkeypatch.delenv("JUDGE_KEY")
     with pytest.raises(InputError, match="Export JUDGE_KEY"):
         scorer_for(settings(server)).connect()

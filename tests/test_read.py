@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from posttrain.data import read_json
-from posttrain.data.locate import find_files
+from posttrain.data.locate import find_files, other_splits
 from posttrain.data.normalise import normalise
 from posttrain.data.raw import MAX_CHARACTERS
 from posttrain.data.read import read_file
@@ -76,6 +76,9 @@ SAVED = {
     "A.CSV": table(ROWS, header=[" Question", "ANSWER "]).replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons.csv": "sep=;\n" + table(ROWS, ";") + ";\n\n",
     "title.csv": "Question list; answer key, 2026\nExported:;today\n;\n" + table(ROWS, ";"),
+    "notes.csv": '"Export" of 2026\nDataset,My set\nRows,2\nBy,me\nFor,you\n' + table(ROWS),
+    "keys-after.json": json.dumps({"data": ROWS, "version": 1}, indent=1),
+    "keys-before.json": json.dumps({"version": 1, "data": ROWS}),
     "wide.tsv": table(ROWS, "\t").encode("utf-16"),
     "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
 }
@@ -98,13 +101,17 @@ CELLS = st.text(st.sampled_from('ab ä,;\t"\n|1'), min_size=1).filter(str.strip)
 
 @given(st.lists(st.fixed_dictionaries({"prompt": CELLS, "completion": CELLS}), min_size=1), st.sampled_from(",;\t|"))
 def test_a_table_gives_its_cells_whatever_they_hold(tmp_path_factory, rows, delimiter):
-    assert [row.value for row in read(tmp_path_factory.getbasetemp(), "a.csv", table(rows, delimiter))] == rows
+    found = read(tmp_path_factory.getbasetemp(), "a.csv", table(rows, delimiter))
+    for row, read_back in zip(rows, found, strict=True):
+        assert read_back.value == row or (delimiter == "\t" and "\t" in "".join(row.values()) and read_back.fault)
 
 
 def test_tab_separated_text_may_lack_header_and_quoting(tmp_path):
     rows = read(tmp_path, "a.tsv", '"Two" and 2, please\t4\n"Open\t5\nLast\t6\n')
     assert [list(row.value.values()) for row in rows] == [['"Two" and 2, please', "4"], ['"Open', "5"], ["Last", "6"]]
     assert list(rows[0].value) == ["question", "answer"]
+    assert len(read(tmp_path, "a.tsv", "Capital of France?\tParis\nNot input?\toutput\n")) == 2
+    assert "a quote may be text" in read(tmp_path, "a.tsv", 'question\tanswer\nOpen\t"To be\nSize\t5"\n')[0].fault
 
 
 def test_unknown_headers_are_never_taken_for_a_row(tmp_path):
@@ -166,6 +173,9 @@ def test_folders_and_globs_never_mix_splits_by_accident(tmp_path):
 
     assert names(top) == names(top / "train") == names(top / "tr*/*") == ["a.csv.gz", "b.jsonl"]
     assert names(top, "test") == ["test.jsonl"]
+    for name in ("train/testset.jsonl", "train/gsm8kTest.jsonl", "train/training_test.jsonl"):
+        (top / name).touch()
+    assert names(top) == ["a.csv.gz", "b.jsonl"] and other_splits(str(top), "train").startswith("4 files")
     (top / "more.jsonl").touch()
     with pytest.raises(InputError, match=r"more.jsonl \(no split\)"):
         names(top)

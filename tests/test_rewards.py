@@ -41,6 +41,20 @@ PROSE = " This holds for the reasons given above, as anyone can check." * 7
             ["The answer is 18 or 20.", r"\boxed{20} or \boxed{18}", "Maybe 20 or 18", "18/5", "3.18", "no idea"],
         ),
         ("1,250", ["1250", "The answer is 1,250.", r"\boxed{1{,}250}", r"1\,250", "1 250 euros"], ["1.250", "250"]),
+        (
+            "18",
+            ["#### 1. **Eggs**\n9\n#### **2. Money**\nShe makes $18.", "**Answer:**\n1. Eggs: 9\n2. She makes $18."],
+            [],
+        ),
+        ("18", ["There are $18$ such $n$.", "A: 5 apples\nB: 13 apples\nTotal: 18", "The area is 18 m^2."], []),
+        ("18", ['{"answer": "18", "sure": 0.9}', "Réponse\u00a0: 18 $ pour 9", "The answer is:\n- 18", "18,- €"], []),
+        ("18", [f"The answer is {said}" for said in ("18 km/h", "`18`", "__18__", "18 ✅", "18cm", r"$18^\circ$")], []),
+        ("18", [], ["It is 18π meters.", "The answer is 18√2 meters", "The answer is negative 18.", "It is not 18."]),
+        ("18", [], ["The answer is 18 million.", r"\boxed{18ab}", "The answer is 100" + " - 1" * 60 + " = 40"]),
+        ("52_8", [r"\boxed{52_{8}}"], ["52_9"]),
+        ("4:30", ["At 4:30 pm"], ["2:15"]),
+        (6.02e23, [r"\boxed{6.02 \times 10^{23}}"], []),
+        (r"\frac34", [r"\boxed{\frac{3}{4} \text{ cup}}", "¾"], []),
         ("-7", ["It falls to -7.", "\N{MINUS SIGN}7", "-$7"], ["7", "It is 10-7"]),
         ("1e-05", ["0.00001", r"\boxed{10^{-5}}"], ["0.00002"]),
         ("0.0000001", ["1e-7"], ["0.0000002", r"\boxed{\frac{2}{10^7}}"]),
@@ -48,7 +62,7 @@ PROSE = " This holds for the reasons given above, as anyone can check." * 7
         ("25%", ["25", "0.25", r"\boxed{25\%}"], ["2500%"]),
         ("1/2", [r"\boxed{0.5}", r"It is \frac{1}{2}.", r"The answer is $\dfrac12$", "So it is 1/2 of it"], ["2", "1"]),
         ("1/3", ["0.333333"], ["0.3"]),
-        ("2.5", ["It takes 2 1/2 hours", "5/2"], ["1/2"]),
+        ("2.5", ["It takes 2 1/2 hours", "2½", "5/2"], ["1/2"]),
         (r"2\sqrt{3}", [r"So $\boxed{\sqrt{12}}$", "The answer is 2*sqrt(3)", r"We get \(2\sqrt3\)."], ["2", "3"]),
         (r"\frac{1}{2^{80}}", ["1/2^80"], ["1/2^81", r"\boxed{\frac{1}{2^{81}}}", "0"]),
         ("x = 1, 2", ["x = 1, 2", r"\boxed{1} and \boxed{2}", r"\boxed{2, 1}"], ["x = 2, 3", "2"]),
@@ -70,6 +84,9 @@ def test_math(answer, right, wrong):
         ({"language": "French"}, "3,5", ["La réponse est 3,50 euros", "3.5"], ["35", "5"]),
         ({"language": "de"}, "2,125", ["2125", "2.125"], ["21,25"]),
         ({"prompt": "Ein Bauer verkauft jeden Tag Eier auf dem Markt. Wie viele sind es?"}, 1250, ["1.250"], ["1,250"]),
+        ({"language": "de"}, 1500000, ["Es sind 1,5 Millionen."], ["1,5"]),
+        ({"language": "en"}, "1,2", [r"\boxed{2, 1}"], ["1.2"]),
+        ({"prompt": "How many, in millions?"}, 18, ["18 million"], []),
         ({"language": "en"}, "3.5", ["3.5"], ["3,5"]),
     ],
 )
@@ -84,6 +101,14 @@ def test_math_reads_any_grouped_number(whole, decimals, style):
     answer = f"{whole}.{decimals or 0}"
     written = f"{whole:,}".replace(",", style[0]) + (style[1] + decimals if decimals else "")
     assert totals(MATH, [f"So {written} in all.", f"{whole + 1}"], answer=answer, language=style[2:]) == [1, 0]
+
+
+@pytest.mark.parametrize("unit", [" ", "1", "111 ", "1,", "$", "{", "\\boxed{", "\\[", "answer is ", "*", "(", "A "])
+def test_a_reply_that_loops_is_scored_like_any_other(unit):
+    """What runs outside the sandbox would take minutes on these if it were quadratic."""
+    reply = f"The answer is {unit * 30_000} no"
+    for scorer, answer in [(MATH, "7"), (CHOICE, "C"), (scorer_for("exact"), "yes")]:
+        assert totals(scorer, [reply], answer=answer) == [0]
 
 
 def test_repeating_the_sum_is_no_answer():
@@ -119,6 +144,13 @@ def test_math_that_runs_out_of_time_has_no_verdict():
         ("<answer>b</answer>", "B"),
         ("Die Antwort ist B.", "B"),
         ("The answer is I.", "I"),
+        ("The answer is B: vitamin C is the best source.", "B"),
+        ("The answer is C.\n\n#### A. Berlin\nA is right only if", "C"),
+        ("The answer is A.\n\nThe most tempting wrong answer is B.", "A"),
+        ("A) no\nB) no\nTherefore, I choose C.", "C"),
+        *((reply, "C") for reply in ('{"answer": "C"}', r"\boxed{\mathrm{C}}", "It is **C. Paris**.", "答案是C")),
+        *((reply, "A") for reply in ("The answer is A given the facts.", "I think it's A.")),
+        *((reply, None) for reply in ("It is not B.", "I would not choose B", "Answer: A B C D")),
         ("The answer is a matter of taste.", None),
         ("Answer: A whale is no fish", None),
         ("The answer is A or B.", None),
@@ -192,7 +224,8 @@ def rlvr(name, **options):
         (rlvr("validate_word_constraint", N=3, quantifier="at most"), "one two three", "one two three four"),
         (rlvr("verify_sentence_constraint", N=4, quantifier="around"), "One is. Two is. Three is.", "One is."),
         (rlvr("verify_paragraph_count", N=2), "a\n* * *\nb", "a\n* * *"),
-        (rlvr("validate_choice", options=["A", "B"]), "It is A", "Apple"),
+        (rlvr("validate_choice", options=["A", "B"]), "It is A", "A or B"),
+        (asking("language:response_language", language="sv"), "Huvudstaden är Stockholm och den är vacker.", "123"),
         (rlvr("validate_lowercase"), "quiet", "Loud"),
     ],
 )
@@ -234,7 +267,10 @@ def test_one_mixed_set_is_routed_by_row_and_weighted():
     assert totals(scorer, ["a", "a, b"], **asking("punctuation:no_comma")) == [1.5, 0.5]
     assert totals(scorer, ["Oulu"], answer="Oulu", topic="towns") == [1.5]
     assert totals(scorer_for("math", "exact"), ["4.0", "4"], answer="4", reward="exact") == [0, 1]
-    for row in ({}, {"ground_truth": ["4"], "dataset": ["code"]}):
+    assert totals(scorer_for("math", "choice"), ["The answer is C.", "C. Paris"], answer="C") == [1, 1]
+    assert totals(scorer_for("math", "exact"), ["Yes", "sey"], answer="yes") == [1, 0]
+    unknown = {"answer": "4", **asking("keywords:palindrome")}
+    for row in ({}, unknown, {"answer": "4", "reward": "math,judge"}, {"ground_truth": ["4"], "dataset": ["code"]}):
         with pytest.raises(RowError):
             totals(scorer, ["4"], **row)
 

@@ -1,9 +1,11 @@
+import sys
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
 from posttrain.cli import common
+from posttrain.data.locate import other_splits
 from posttrain.errors import InputError, suggest
 from posttrain.launch.runtime import open_runtime
 from posttrain.model.folder import side_files
@@ -41,5 +43,7 @@ def data(
     request: dict[str, Any] = {"source": source.dump(), "kind": "prompts" if rewards else kind, "dump": dump}
     request |= {"model": str(local) if local else model, "max_length": max_length, "max_dropped": max_dropped}
     request |= {"rewards": [each.dump() for each in rewards]}
+    if unread := other_splits(source.path or "", source.split):
+        print(unread, file=sys.stderr)
     runtime = open_runtime(common.open_site(site, workdir, account=account), names=["train"])
     runtime.hand_over("data", request, reads, online=bool(model and not local))

@@ -8,8 +8,10 @@ from posttrain.errors import RowError
 from posttrain.recipe.common import as_list
 from posttrain.recipe.languages import language_code
 
-ANSWER_COLUMNS = ("answer", "ground_truth", "output", "completion", "response", "solution", "target")
-_CONSTRAINTS = re.compile(r"""\s*\[?\s*['"]?\{.*["'](instruction_id|instruction_id_list|func_name)\\?["']""", re.DOTALL)
+ANSWER_COLUMNS = ("answer", "ground_truth", "target", "solution", "output", "completion", "response")
+_CONSTRAINTS = re.compile(
+    r"""\s*+\[?\s*+['"]?\{.*["'](instruction_id|instruction_id_list|func_name)\\?["']""", re.DOTALL
+)
 
 
 def stated_language(given: dict[str, Any]) -> str | None:
@@ -21,7 +23,8 @@ def reward_fields(given: dict[str, Any], reply: str | None = None) -> dict[str, 
     """`reply` ends the row's conversation, and stands in for an answer."""
     language = {"language": code} if (code := stated_language(given)) else {}
     if "reward_model" in given:  # veRL's schema
-        given = given | fields(decoded(given["reward_model"], "the reward_model's fields"), "reward_model")
+        own = fields(decoded(given["reward_model"], "the reward_model's fields"), "reward_model")
+        given = given | ({"answer": own["ground_truth"]} if "ground_truth" in own else {})
     answer = next((given[key] for key in ANSWER_COLUMNS if given.get(key) not in (None, "", [])), reply)
     while isinstance(answer, list) and len(answer) == 1:
         answer = answer[0]

@@ -18,11 +18,8 @@ COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zip")
 READABLE = f"files ending in {', '.join(FORMATS)}, perhaps followed by {', '.join(COMPRESSIONS)}"
 # What `datasets` and posttrain write beside the data.
 NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "manifest.json")
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
+SPLITS = {"train": "train(?:ing)?", "validation": "val(?:id|idation)?|dev", "test": "test(?:ing)?|eval(?:uation)?"}
+_SPLIT = re.compile("|".join(f"(?<![a-z])(?P<{name}>{words})(?:set|data)?(?![a-z])" for name, words in SPLITS.items()))
 
 
 def ending(name: str) -> str:
@@ -64,18 +61,30 @@ def _data_files(top: Path, pattern: str) -> list[Path]:
     return files
 
 
+def _split_in(name: str) -> str | None:
+    """The last that is named counts, so a file's name goes before its folder's."""
+    named = [found.lastgroup for found in _SPLIT.finditer(re.sub(r"(?<=[a-z\d])(?=[A-Z])", " ", name).lower())]
+    return named[-1] if named else None
+
+
+def other_splits(written: str, split: str) -> str | None:
+    """A sentence on the files of a folder that are not read."""
+    top = Path(written)
+    left = sorted(set(_data_files(top, "**/*")) - set(find_files(written, split))) if top.is_dir() else []
+    return (
+        f"{len(left)} files of {top} are not its '{split}' split and are not read, such as {left[0].name}."
+        if left
+        else None
+    )
+
+
 def _of_split(files: list[Path], top: Path, split: str) -> list[Path]:
     """A folder that holds a test set beside its training set must not be trained on whole."""
-
-    def split_of(path: Path) -> str | None:
-        words = re.split(r"[^a-z]+", str(path.relative_to(top)).lower())
-        return next((SPLITS[word] for word in words if word in SPLITS), None)
-
-    found = {path: split_of(path) for path in files}
+    found = {path: _split_in(str(path.relative_to(top))) for path in files}
     names = set(found.values())
     if split == "train" and (len(names) == 1 or names == {"train", None}):
         return files
-    wanted = [path for path, name in found.items() if name == SPLITS.get(split, split)]
+    wanted = [path for path, name in found.items() if name == (_split_in(split) or split)]
     if None in names or not wanted:
         example = {name: path.relative_to(top) for path, name in found.items()}
         held = ", ".join(f"{path} ({name or 'no split'})" for name, path in example.items())

@@ -27,6 +27,7 @@ PARTS = {
     **dict.fromkeys(("tool_call", "tool_use", "function_call"), "call"),
     "tool_result": "result",
 }
+_MENTIONS_TAG = re.compile(rf"""[ `"']{CLOSE}[ `"'.,]""")
 # Dolci's system prompts ask for OLMo's call notation, and the template will teach another.
 _OLMO_NOTATION = re.compile(r" ?\b[A-Z][^.\n]{0,100}<(functions|function_calls)></\1> XML tags\.")
 
@@ -140,7 +141,7 @@ def _reply(parts: dict[str, list[Any]], given: dict[str, Any]) -> tuple[Message,
     reasoning = "\n\n".join(parts["reasoning"]) or text(beside)
     if content.lstrip().startswith(OPEN) and CLOSE not in content:
         raise RowError("a reply's reasoning is never closed")
-    if not reasoning or content.lstrip().startswith(OPEN):
+    if content.lstrip().startswith(OPEN) or not (reasoning or _MENTIONS_TAG.search(content)):
         inline, content = split_reasoning(content)
         reasoning = reasoning or inline
     calls = [fields(decoded(call, "tool calls"), "a tool call") for call in parts["call"] or _calls(given)]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 from typing import Any
 
 from posttrain.data.answers import reward_fields
@@ -90,13 +91,25 @@ def _unflattened(value: Any, turn: re.Pattern[str]) -> Any:
 def _asked(given: Row) -> Any:
     if listed := _first(given, LISTS):
         return decoded(listed, "the messages")
-    asked, more = maybe_messages(_first(given, PROMPT_COLUMNS)), _first(given, ("input", "context"))
+    asked = maybe_messages(_first(given, PROMPT_COLUMNS))
     if asked is not None and _first(given, ("choices", "options")):
         raise RowError("the options are in a column of their own, and belong in the question")
     asked = _unflattened(asked, _DOLCI_TURN) if "ground_truth" in given else asked
-    if asked is None or isinstance(asked, list | dict) or more is None or not text(more).strip():
-        return given.get("input") if asked is None else asked
-    return f"{text(asked)}\n\n{text(more)}".lstrip()
+    if isinstance(asked, list | dict) or (asked is None and "input" not in given):
+        return asked
+    _refuse_rivals(given)
+    if asked is None and isinstance(listed := maybe_messages(given["input"]), list):
+        return listed
+    parts = [text(part) for part in (asked, given.get("input"), given.get("context")) if part not in (None, [])]
+    return "\n\n".join(part for part in dict.fromkeys(parts) if part.strip())
+
+
+def _refuse_rivals(given: Row) -> None:
+    """A second column that merely wraps the first in a template is harmless."""
+    filled = [(key, given[key].strip()) for key in (*PROMPT_COLUMNS, "text") if isinstance(given.get(key), str)]
+    for (first, one), (second, other) in pairwise(pair for pair in filled if pair[1]):
+        if one not in other and other not in one:
+            raise RowError(f"both `{first}` and `{second}` could be the prompt: say with `columns` what each is")
 
 
 def _conversation(given: Row) -> list[Message]:

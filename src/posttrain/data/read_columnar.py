@@ -22,8 +22,8 @@ def read_columnar_rows(path: Path, label: str) -> Iterator[RawRow]:
     try:
         for number, row in enumerate(_rows(path), 1):
             yield RawRow(f"{label}, row {number}", row)
-    except (pa.ArrowException, KeyError) as error:
-        raise InputError(f"{label} is not a whole Parquet or Arrow file: {error}") from None
+    except (pa.ArrowException, KeyError, OverflowError) as error:
+        raise InputError(f"{label} cannot be read as Parquet or Arrow: {error}") from None
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -39,6 +39,9 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
 
 def _file_rows(file: Any) -> Iterator[dict[str, Any]]:
     for batch in _batches(file):
+        for index, field in enumerate(batch.schema):
+            if pa.types.is_float32(field.type):  # Widened directly, 0.1 would become 0.10000000149.
+                batch = batch.set_column(index, field.name, batch[index].cast(pa.string()).cast(pa.float64()))
         padded = [field.name for field in batch.schema if _FREE_FORM.search(str(field.type))]
         for start in range(0, len(batch), BATCH):
             for row in batch.slice(start, BATCH).to_pylist(maps_as_pydicts="strict"):

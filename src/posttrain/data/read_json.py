@@ -3,15 +3,19 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any, TextIO
 
 from posttrain.data.raw import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, RawRow, check_decoded, lines
 from posttrain.errors import InputError
+from posttrain.recipe.source import CONTENT_COLUMNS
 
 BLOCK = 2**20
 _DECODER = json.JSONDecoder(strict=False)
 # Some tools put the list under a key.
-_LIST = re.compile(r'\s*(\{\s*"(?i:data|rows|records|examples|items|train)"\s*:\s*)?\[')
+WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
+_LIST = re.compile(rf'\s*+(\{{\s*+"(?i:{"|".join(WRAPPERS)})"\s*+:\s*+)?\[')
+_BARE_MESSAGES = re.compile(r'\s*+\[ ?\{ ?"(role|from|content)"')
 _SPREAD_OBJECT = re.compile(r"\s*\{[^\n}]*\n\s*[\"{\[]")
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -21,14 +25,24 @@ def read_json_rows(reopen: Callable[[], TextIO], label: str) -> Iterator[RawRow]
     with reopen() as file:
         start = file.read(2**16)
     with reopen() as file:
-        if _is_lines(start):
-            yield from _line_rows(file, label)
-        else:
-            yield from _Document(file, label).rows()
+        rows = _line_rows(file, label) if _is_lines(start) else _Document(file, label).rows()
+        opening = list(islice(rows, 2))
+        yield from _unwrapped(opening[0]) if len(opening) == 1 else chain(opening, rows)
+
+
+def _unwrapped(only: RawRow) -> list[RawRow]:
+    """A file's one object may hold the rows, after other keys."""
+    given = {key.lower(): value for key, value in only.value.items()} if isinstance(only.value, dict) else {}
+    lists = [given[key] for key in WRAPPERS if isinstance(given.get(key), list)]
+    if len(lists) != 1 or given.keys() & set(CONTENT_COLUMNS):
+        return [only]
+    return [RawRow(f"{only.place}, entry {number}", value) for number, value in enumerate(lists[0], 1)]
 
 
 def _is_lines(start: str) -> bool:
     first, second = ([line.strip() for line in start.split("\n") if line.strip()] + 2 * [""])[:2]
+    if _BARE_MESSAGES.match(start):
+        return True
     if _LIST.match(start):
         return first.endswith(("]", "}")) and first.count("[") == first.count("]") and second[:1] in ("[", "{")
     # A first line that was cut short is one bad row, not the start of a document.
@@ -65,8 +79,18 @@ class _Document:
                 yield self._row()
                 if not self._take(",") and self._peek() != "]":
                     raise self._fault("not valid JSON: a comma or a closing bracket is missing")
-            if opening[1] and not self._take("}"):
-                raise self._fault("the list of rows should be all that the file holds")
+            while opening[1] and not self._take("}"):
+                self._skip_key()
+
+    def _skip_key(self) -> None:
+        """One that follows the list of rows."""
+        for mark in ",:":
+            if not self._take(mark) or not self._peek():
+                raise self._fault(f"not valid JSON: '{mark}' is missing")
+            value, end = self._decode()
+            if isinstance(value, list) and value and isinstance(value[0], dict):
+                raise self._fault("a second list of rows follows the first. Give each a file of its own")
+            self._advance(end)
 
     def _row(self) -> RawRow:
         self._peek()

@@ -4,14 +4,13 @@ import csv
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import TextIO
 
 from posttrain.data.raw import MAX_CHARACTERS, TOO_LARGE, RawRow, lines
 from posttrain.errors import InputError
-from posttrain.recipe.source import FIELDS
+from posttrain.recipe.source import CONTENT_COLUMNS, FIELDS
 
 HEADER_WITHIN = 30
 Record = tuple[int, list[str]]
@@ -45,7 +44,9 @@ def read_table_rows(reopen: Callable[[], TextIO], label: str, tabs: bool, mapped
         body = islice(_lines(file, label), layout.first_line - 1, None)
         for number, cells in _records(body, layout.delimiter, label, layout.spaced):
             place = f"{label}, line {number}"
-            if any(cell.strip() for cell in cells[len(layout.names) :]):
+            if not cells:
+                yield RawRow(place, None, "a quote may be text, or may join this line to the next: quote the cell")
+            elif any(cell.strip() for cell in cells[len(layout.names) :]):
                 yield RawRow(place, None, f"more cells than columns: quote any text that holds {layout.delimiter!r}")
             elif not _repeats(cells, layout.names):
                 pairs = zip(layout.names, cells, strict=False)
@@ -64,8 +65,10 @@ def _lines(file: TextIO, label: str) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
-def _records(numbered: Iterator[tuple[int, str]], delimiter: str, label: str, spaced: bool = False) -> Iterator[Record]:
-    """Empty ones are left out."""
+def _records(
+    numbered: Iterator[tuple[int, str]], delimiter: str, label: str | None, spaced: bool = False
+) -> Iterator[Record]:
+    """Empty ones are left out, and one that can be read in two ways has no cells. With no label, nothing fails."""
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
 
@@ -81,67 +84,63 @@ def _records(numbered: Iterator[tuple[int, str]], delimiter: str, label: str, sp
         except StopIteration:
             return
         except csv.Error as error:
-            if delimiter != "\t":
+            if delimiter != "\t" and label:
                 cause = f"a cell is {TOO_LARGE}" if "limit" in str(error) else "a quote is not closed or not doubled"
                 raise InputError(f"{label}, line {taken[0][0]}: {cause}.") from None
             # Many programs write tab-separated text without quoting, so there a quote is text.
-            cells = taken[0][1].rstrip("\n").split("\t")
+            cells = taken[0][1].rstrip("\n").split(delimiter)
             again.extendleft(reversed(taken[1:]))
-        if any(cell.strip() for cell in cells):
+            del taken[1:]
+        if delimiter == "\t" and len(taken) > 1 and _each_a_row([line for _, line in taken]):
+            yield taken[0][0], []
+        elif any(cell.strip() for cell in cells):
             yield taken[0][0], cells
 
 
+def _each_a_row(lines: list[str]) -> bool:
+    return len({line.count("\t") for line in lines}) == 1 and all(line.find("\t") > 0 for line in lines)
+
+
 def _layout(start: list[tuple[int, str]], delimiters: str, mapped: set[str]) -> Layout | None:
-    """The header is the row that names most of the columns that we look for. A title may stand above it."""
+    """The header is the first row that names two columns that we look for, else one. A title may stand above it."""
     start = [(number, "\n" if re.fullmatch(r"\"?sep=.\"?\n", line) else line) for number, line in start]
-    tables = {delimiter: _opening(start, delimiter) for delimiter in delimiters}
-    wanted = {*FIELDS, *(name.partition(".")[0] for name in mapped)}
+    tables = {each: list(islice(_records(iter(start), each, None), HEADER_WITHIN)) for each in delimiters}
     headers = [
-        (len(wanted & set(map(column_name, cells))), -number, delimiter, cells)
+        (-named, number, -len(cells), delimiter, cells)
         for delimiter, records in tables.items()
-        for index, (number, cells) in enumerate(records)
-        if _could_be_header(cells, [above for _, above in records[:index]])
+        for number, cells in records
+        if (named := _named(cells, {name.partition(".")[0] for name in mapped} | mapped))
     ]
-    named, line, delimiter, cells = max(headers, key=lambda header: header[:2], default=(0, 0, "", []))
-    if not named or (mapped and all(name.isdecimal() for name in mapped) and not mapped <= set(cells)):
+    if headers:
+        _, line, _, delimiter, cells = min(headers, key=lambda header: header[:3])
+    else:
         delimiter = max(tables, key=lambda each: _regularity(tables[each]))
-        if not (records := tables[delimiter]):
-            return Layout(delimiter, [], 1) if any(line.strip() for _, line in start) else None
+        if not (records := [record for record in tables[delimiter] if record[1]]):
+            return None
         width = Counter(len(cells) for _, cells in records).most_common(1)[0][0]
-        first, cells = next((record for record in records if _filled(record[1]) == width), records[0])
-        if not named and _is_data(cells, mapped):
-            numbers = [str(number) for number in range(1, width + 1)]
-            return Layout(delimiter, ["question", "answer"] if width == 2 and not mapped else numbers, first)
-        line = -first
-        if named:
-            return Layout(delimiter, [str(number) for number in range(1, width + 1)], first + 1)
+        line, cells = next((record for record in records if sum(map(bool, record[1])) == width), records[0])
+    numbers = [str(number) for number in range(1, len(cells) + 1)]
+    by_number = bool(mapped) and mapped <= set(numbers)
+    if not headers and (by_number or (not mapped and not all(map(_is_name, cells)))):
+        return Layout(delimiter, ["question", "answer"] if len(cells) == 2 and not mapped else numbers, line)
     spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-    names = [column_name(cell.strip().strip('"')) for cell in cells]
-    return Layout(delimiter, names, 1 - line + sum(cell.count("\n") for cell in cells), spaced)
+    names = numbers if by_number else [column_name(cell.strip().strip('"')) for cell in cells]
+    return Layout(delimiter, names, line + 1 + sum(cell.count("\n") for cell in cells), spaced)
 
 
-def _opening(start: list[tuple[int, str]], delimiter: str) -> list[Record]:
-    records: list[Record] = []
-    with suppress(InputError):
-        records.extend(islice(_records(iter(start), delimiter, ""), HEADER_WITHIN))
-    return records
+def _is_name(cell: str) -> bool:
+    return len(cell) <= 40 and len(cell.split()) <= 4 and not re.fullmatch(r"\s*-?[\d.,]+\s*|.*[?.!]\s*", cell)
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _could_be_header(cells: list[str], above: list[list[str]]) -> bool:
-    """A row of data may hold the word "text" too, but then it has rows as full as itself above it."""
-    return _filled(cells) > 2 or sum(_filled(row) >= _filled(cells) for row in above) <= (_filled(cells) > 1) * 3
+def _named(cells: list[str], mapped: set[str]) -> int:
+    """Up to 2. One word alone could be an answer, so it counts only among other names."""
+    names = {column_name(cell.strip().strip('"')) for cell in cells}
+    own = {name for name in mapped if not name.isdecimal()}
+    if not names & {*CONTENT_COLUMNS, *own}:
+        return 0
+    return 2 if len(names & {*FIELDS, *own}) > 1 else int(all(map(_is_name, cells)))
 
 
 def _regularity(records: list[Record]) -> int:
     widths = Counter(len(cells) for _, cells in records if len(cells) > 1)
     return max(widths.values(), default=0)
-
-
-def _is_data(cells: list[str], mapped: set[str]) -> bool:
-    if mapped:
-        return all(name.isdecimal() for name in mapped)
-    return any(len(cell) > 40 or re.fullmatch(r"\s*-?[\d.,]+\s*", cell) for cell in cells)

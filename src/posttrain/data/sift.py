@@ -1,6 +1,7 @@
 """One source's raw rows to usable ones: selected, renamed, normalised and counted."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -31,7 +32,7 @@ def renamed(raw: Any, source: Source) -> Columns:
     given = fields({"messages": raw} if isinstance(raw, list) else raw, "the row")
     if source.columns:
         hidden = {column.lower() for column in source.columns.values() if column} | set(source.columns)
-        for rivals in (PROMPT_COLUMNS, (*ANSWER_COLUMNS, "reward_model")):
+        for rivals in ((*PROMPT_COLUMNS, "text"), (*ANSWER_COLUMNS, "reward_model")):
             hidden |= set(rivals) if any(source.columns.get(field) for field in rivals) else set()
         found = {field: cell(raw, column) for field, column in source.columns.items() if column}
         mapped = {field: value for field, value in found.items() if value is not MISSING and value is not None}
@@ -75,7 +76,8 @@ class Sieve(Generic[T]):
             for row in rows if self.source.where or self.held_out else islice(rows, limit):
                 if self.unseen and isinstance(row.value, dict):
                     first = first or list(row.value)
-                    self.unseen = {column for column in self.unseen if cell(row.value, column) is MISSING}
+                    with suppress(RecursionError):
+                        self.unseen = {column for column in self.unseen if cell(row.value, column) is MISSING}
                 yield row
 
         for outcome in mapper(self.outcome, watched()):

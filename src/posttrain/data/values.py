@@ -14,7 +14,9 @@ _JSON_WORDS = {"true": True, "false": False, "null": None}
 # Python's parser takes far more memory than the text.
 MAX_LITERAL = 1_000_000
 # The whole of a cell that holds messages, as JSON or as pandas writes it.
-_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from|value)\1\s*:.*[}\]]\s*""", re.DOTALL | re.IGNORECASE)
+_MESSAGES = re.compile(
+    r"""\s*+\[?\s*+\{\s*+(["'])(role|content|from|value)\1\s*:.*[}\]]\s*""", re.DOTALL | re.IGNORECASE
+)
 
 
 def fields(value: Any, what: str) -> dict[str, Any]:
@@ -30,7 +32,7 @@ def text(value: Any) -> str:
     if type(value) not in (int, float, Decimal) or (isinstance(value, float) and not math.isfinite(value)):
         raise RowError("a text field is missing or holds something else")
     # Spreadsheets and pandas write 12 as 12.0.
-    return str(int(value) if value == int(value) else value)
+    return str(int(value) if value == int(value) and abs(value) < 1e15 else value)
 
 
 def literal(written: str) -> Any:

@@ -14,11 +14,11 @@ Values = Annotated[list[str | bool | int | float], BeforeValidator(as_list)]
 # The columns that rows are read from. In the first two groups, the first that is filled counts.
 PROMPT_COLUMNS = ("messages", "conversations", "source_prompt", "instruction", "question", "problem", "prompt", "query")
 REPLY_COLUMNS = ("output", "completion", "response", "solution", "answer", "target")
+CONTENT_COLUMNS = (*PROMPT_COLUMNS, *REPLY_COLUMNS, "input", "text", "chosen", "rejected")
 FIELDS = (
-    *PROMPT_COLUMNS,
-    *REPLY_COLUMNS,
-    *("input", "context", "history", "system", "system_prompt", "tools", "functions", "text", "chosen", "rejected"),
-    *("ground_truth", "reward_model", "instruction_id_list", "kwargs", "reward", "dataset", "choices", "options"),
+    *CONTENT_COLUMNS,
+    *("context", "history", "system", "system_prompt", "tools", "functions", "choices", "options"),
+    *("ground_truth", "reward_model", "instruction_id_list", "kwargs", "reward", "dataset"),
     *("language", "lang", "locale", "id"),
 )
 

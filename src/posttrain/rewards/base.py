@@ -46,6 +46,10 @@ class Grader(Generic[S]):
     def check(self, row: Row) -> None:
         """Raise `RowError` if no reply to this row could be scored."""
 
+    def is_meant(self, row: Row) -> bool:
+        """Whether the row is plainly for this reward, so that no other can make up for a failed `check`."""
+        return False
+
     def columns(self, row: Row, columns: dict[str, Any]) -> dict[str, Any]:
         """The further columns that it will read. Only these are stored."""
         return {}

@@ -12,7 +12,7 @@ from posttrain.rewards.base import Grader
 from posttrain.rewards.final import ANSWER_WORDS, IS, boxes
 
 _STATED = re.compile(
-    rf"<answer>|^####|\b(?:{ANSWER_WORDS})[ *]{{0,4}}+(?:(?:{IS})\b:?|:)", re.IGNORECASE | re.MULTILINE
+    rf"<answer>|^####|\b(?:{ANSWER_WORDS})[ *]{{0,4}}+(?:(?:{IS})\b:?|[:：])", re.IGNORECASE | re.MULTILINE
 )
 
 
@@ -31,11 +31,12 @@ class Implementation(Grader[Exact]):
             raise RowError("no answer to score against")
 
     def score(self, reply: Reply, row: Row) -> float:
-        given = {self._plain(text) for text in (reply.answer, _stated(reply.answer)) if text}
+        stated = _stated(reply.answer) or ""
+        given = {self._plain(text) for text in (reply.answer, stated, stated.partition(". ")[0]) if text}
         return any(self._plain(answer) in given for answer in as_list(row["answer"]))
 
     def _plain(self, text: str) -> str:
         """Spacing, emphasis, quotes around it and a full stop make no difference."""
         text = " ".join(unicodedata.normalize("NFC", text).split())
-        text = text.lstrip('*`"“ ').rstrip('*`"”. ') or text
+        text = text.lstrip('*_`"“ ').rstrip('*_`"”. ') or text
         return text.casefold() if self.settings.ignore_case else text

@@ -7,9 +7,9 @@ MAX_ANSWER = 1000
 _NUMBER = r"(?:\d++(?:\.\d++)?|\.\d++)"
 _SIGN = r"(?:(?<![\w)\]}])-)?(?:\\?[$€£¥] ?-?)?"
 VALUE = re.compile(
-    rf"{_SIGN}(?<![\d.a-zA-Z])(?:\d++ \d++/\d++|"
+    rf"{_SIGN}(?<![\d.a-zA-Z])(?<!not )(?:\d++ \d++/\d++|"
     rf"{_NUMBER}(?:[eE][-+]?\d{{1,3}}\b|(?: ?[/^:,] ?(?<!, )-?{_NUMBER}){{1,20}})?)"
-    r"(?: ?\\?%| (?:thousand|million|billion)\b)?"
+    r"(?: ?\\?%| ?(?:π|\\pi\b|√\d++)| (?:thousand|million|billion)\b)?"
 )
 # A dollar sign opens a formula only if a closing one follows that does not begin another amount.
 _FORMULA = re.compile(
@@ -21,17 +21,18 @@ ANSWER_WORDS = (
     "odpověď|răspuns(?:ul)?|válasz|απάντηση|відповідь|ответ|答案"
 )
 IS = r"is|was|(?:would|will|must|should) be|ist|lautet|est|es|è|é|on|är|er|to|je|este|είναι|是"
+# GSM8K's two marks also open a heading and a list, so they count only before a lone value and on the last line.
 _STATED = re.compile(
-    rf"^[ \t]*+####(?![ \t]*+\d+[.)] \w)|(?<=\s)####|^[ *]*+A:|<answer>|"
-    rf"(?<![a-z])(?:{ANSWER_WORDS})[ *]{{0,4}}+"
+    r"####(?= *+[^\s*]{1,40}+(?: [^\W\d]{1,20}+)?[ .]*+$)(?! *+\d++[.)] )|^[ *]*+A:(?=[^\n]*+\s*+\Z)|<answer>|"
+    rf"(?<![a-z])(?:{ANSWER_WORDS})[ *\"]{{0,4}}+"
     rf"(?:(?:\w{{1,12}} ){{0,4}}?(?:{IS})(?![a-z])[ *]{{0,4}}+:?|[:：=]|(?=\n))",
     re.IGNORECASE | re.MULTILINE,
 )
 _LEAD = re.compile(
-    r"(?:[\s*_:≈~\"“„]|(?i:about|approximately|around|roughly|exactly|therefore|thus|then|indeed|simply|just|equal to|"
-    r"also|etwa|donc|de|environ)\b,?){0,40}+"
+    r"(?:\n- |[\s*_:≈~`\"“„]|(?i:about|approximately|around|roughly|exactly|therefore|thus|then|indeed|simply|just|"
+    r"equal to|also|etwa|donc|de|environ)\b,?){0,40}+"
 )
-_END = re.compile(r"\n|</answer>|[.!?;](?:\s|$)|\*\*|。")
+_END = re.compile(r"\n|</answer>|[.!?;](?:\s|$)|\*\*|__|[。`\"”\u2600-\u27bf\U0001f300-\U0001faff]|, \"")
 # A long word, a letter that is no variable's, or a short word before a further word or number.
 _PROSE = re.compile(
     r"(?<![\\a-zA-Z{])(?!(?:sqrt|sin|cos|tan|log|exp|and|inf)\b)[^\W\d_]{3,}|[^\W\d_a-zA-Zπ]"
@@ -85,6 +86,8 @@ def _stated(after: str) -> str | None:
     """The value that directly follows a phrase such as "the answer is"."""
     lead = _LEAD.match(after)
     after = after[lead.end() if lead else 0 :]
+    if lead and "\n" in lead[0] and re.match(r"\d+[.)] +\S", after):
+        return None  # Numbered steps
     formulas = _formulas(after)
     if formulas and formulas[0].start() == 0:
         together = formulas[:1]
@@ -107,7 +110,12 @@ def _stated(after: str) -> str | None:
 
 
 def _is_maths(text: str) -> bool:
-    return bool(text) and len(text) <= MAX_ANSWER and "\n" not in text and not _PROSE.search(_OR.sub(",", text))
+    return (
+        any(map(str.isalnum, text))
+        and len(text) <= MAX_ANSWER // 4
+        and "\n" not in text
+        and not _PROSE.search(_OR.sub(",", text))
+    )
 
 
 def _last_value(reply: str) -> str | None:
@@ -117,6 +125,10 @@ def _last_value(reply: str) -> str | None:
     bold = [text for text in re.findall(r"\*\*([^*\n]{1,100})\*\*", reply.rpartition("\n")[2]) if VALUE.search(text)]
     text = bold[0] if len(bold) == 1 else re.sub(r"<<[^<>\n]{1,200}>>", "", reply[-20 * MAX_ANSWER :])
     formulas, values = _formulas(text), list(VALUE.finditer(text))
+    # In "18 such $n$", the number is the answer.
+    formulas = [
+        formula for formula in formulas if not (values and len(_content(formula)) == 1 and _content(formula).isalpha())
+    ]
     if formulas and (not values or formulas[-1].end() >= values[-1].end()):
         return _content(formulas[-1])
     if not values:

@@ -11,8 +11,11 @@ from posttrain.rewards.base import Grader, NoVerdictError
 
 
 class Implementation(Grader[Reward]):
+    def is_meant(self, row: Row) -> bool:
+        return bool(row.get("instruction_id_list")) or "constraint" in row
+
     def check(self, row: Row) -> None:
-        if not row.get("instruction_id_list") and "constraint" not in row:
+        if not self.is_meant(row):
             raise RowError("no `instruction_id_list` and `kwargs` to score against")
         try:
             fault = self._call("finder", row)

@@ -43,6 +43,9 @@ def _escaped(value: Any) -> Any:
 def _instruction(name: str, options: dict[str, Any], prompt: str) -> Check:
     if name not in instructions_registry.INSTRUCTION_DICT:
         raise RowError(f"the constraint '{name[:60]}' is not one of IFEval's")
+    if name == "language:response_language":
+        # lm-eval's checker passes a reply without letters, and lacks Swedish, Dutch and others.
+        return named_constraint({"func_name": "validate_response_language"} | options, len)
     checker = instructions_registry.INSTRUCTION_DICT[name](name)
     wanted = checker.get_instruction_args_keys() or []
     given = {key: _escaped(value) if key in WORDS else value for key, value in options.items() if key in wanted}
@@ -86,7 +89,7 @@ def finder() -> Callable[[dict[str, Any], str], str | None]:
     def fault(asked: dict[str, Any], prompt: str) -> str | None:
         try:
             for check in _checks(asked, prompt):
-                check("1")
+                check("A reply.")
         except RowError as error:
             return str(error)
         return None

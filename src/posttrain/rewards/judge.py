@@ -91,6 +91,8 @@ class Session:
                 return scores
             except RequestError as error:
                 failure = self.last_failure = error
+                if error.wait > LONGEST_WAIT:
+                    self.failed_in_a_row = GIVE_UP_AFTER
                 if error.lasting or error.wait > LONGEST_WAIT:
                     break
                 # What the server asks for holds for all workers.

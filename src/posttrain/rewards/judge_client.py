@@ -27,7 +27,8 @@ class RequestError(NoVerdictError):
 
 
 def read_key(settings: Judge) -> str:
-    key = os.environ.get(settings.key_variable, "").strip()
+    # The maker's key is sent to no other server unless the recipe names it.
+    key = os.environ.get(settings.key_variable, "").strip() if settings.needs_key else ""
     if not key and settings.needs_key:
         raise InputError(f"The judge '{settings.label}' needs a key. Export {settings.key_variable}.")
     if not (key.isascii() and key.isprintable()):

@@ -17,20 +17,29 @@ NOT_MATHS = "the answer is not a number or expression, which the math reward nee
 SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
 _PLAIN = re.compile(
     r"(?P<number>[-+]?(?:\d{1,300}(?:\.\d{0,300})?|\.\d{1,300})(?:[eE][-+]?\d{1,3})?)"
-    r"(?: ?(?P<scale>%|thousand|million|billion))?(?P<unit>(?: ?°[CF]?| (?!pi\b)[^\W\d_]{2,20}){0,3})"
+    r"(?: ?(?P<scale>%|thousand|million|billion))?"
+    r"(?P<unit>(?: ?°[CF]?|\^\{?\\circ\}?| ?(?:[kcm]m|kg|ml)\b| [mgslh]\b|"
+    r" (?!pi\b)[^\W\d_]{2,20}(?:\^\{?[23]\}?)?){0,3})"
 )
 _DRESSING = re.compile(r"\\?[$€£¥]|\\(?=%)|\\[!,;]|\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}")
+# Times, ratios and numbers in another base, which would be read as quotients or lose their base.
+_LITERAL = re.compile(r"\d+(?:(?::\d+)+|_\{?\d+\}?)")
 # Words would be read as products of letters.
-_WORDS = re.compile(r"^[^\W\d_]{4,}\b(?![({])|(?<![\\\w{])[^\W\d_]{3,} +[^\W\d_]{2,} ")
+_WORDS = re.compile(r"^[^\W\d_]{4,}\b(?![({])|^(?i:yes|no)$|(?<![\\\w{])[^\W\d_]{3,} +[^\W\d_]{2,} ")
 
 
-def plain_values(maths: str) -> set[Fraction] | None:
-    """What a bare number may stand for: "5%" for 5 and 0.05. None for anything else."""
-    bare = _DRESSING.sub(lambda found: found[1] or "", maths).strip().rstrip(".")
+def plain_values(maths: str, asked: str = "thousand million billion") -> set[Fraction] | None:
+    """What a bare number may stand for: "5%" for 5 and 0.05, and "5 million" for 5 only if millions are asked.
+
+    None for anything else.
+    """
+    bare = _DRESSING.sub(lambda found: f" {found[1]}" if found[1] else "", maths).strip().rstrip(".")
     if not (found := _PLAIN.fullmatch(re.sub(r"^([-+]) ", r"\1", " ".join(bare.split())))):
         return None
     value = Fraction(found["number"])
-    return {value, value * SCALES.get(found["scale"], Fraction(1, 100))} if found["scale"] else {value}
+    if (scale := found["scale"]) in SCALES:
+        return {value * SCALES[scale]} | ({value} if scale[:5] in asked.lower() else set())
+    return {value, value / 100} if scale else {value}
 
 
 def _styles(row: Row, text: str) -> tuple[list[Style], list[Style]]:
@@ -38,7 +47,8 @@ def _styles(row: Row, text: str) -> tuple[list[Style], list[Style]]:
     language = language_of(row) if DEPENDS_ON_LANGUAGE.search(text) else "en"
     if language in DECIMAL_COMMA:
         return ["point", "comma"], ["comma"]
-    return ["point", "loose"], ["point"] if language else ["point", "loose"]
+    styles: list[Style] = ["point"] if language else ["point", "loose"]
+    return styles, styles
 
 
 def _reference(answer: str) -> str:
@@ -50,8 +60,9 @@ def _reference(answer: str) -> str:
 
 def _echoes(maths: str, row: Row) -> bool:
     """Asked for 12 * 13, "12 * 13" is no answer, though it equals one."""
-    sum_asked = re.fullmatch(r"[\d.()]+(?:[-+*×÷][-\d.()]+)+", squeezed := maths.replace(" ", ""))
-    return bool(sum_asked) and any(squeezed in question.replace(" ", "") for question in questions(row))
+    squeezed = maths.replace(" ", "")
+    is_sum = re.fullmatch(r"[-+*×÷\d.()]++", squeezed) and re.search(r"[\d)][-+*×÷]", squeezed)
+    return bool(is_sum) and any(squeezed in question.replace(" ", "") for question in questions(row))
 
 
 class Implementation(Grader[Reward]):
@@ -75,9 +86,16 @@ class Implementation(Grader[Reward]):
             return 0
         if set(answers) & set(given):
             return 1
-        expected, found = list(map(plain_values, answers)), list(map(plain_values, given))
+        expected, found = (
+            list(map(plain_values, answers)),
+            [plain_values(maths, " ".join(questions(row))) for maths in given],
+        )
         if any(one and other and _agree(one, other) for one in expected for other in found):
             return 1
+        if literal := [answer for answer in answers if _LITERAL.fullmatch(answer)]:
+            return re.sub(r"[{}\s]", "", literal[0]) in (
+                re.sub(r"[{}\s]|(?<=\d) ?[ap]\.?m\.?$", "", maths) for maths in given
+            )
         if (all(expected) and all(found)) or any(_echoes(maths, row) for maths in given):
             return 0
         return float(self._call("comparer", answers, given))

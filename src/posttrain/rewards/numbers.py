@@ -1,6 +1,7 @@
 """Numbers as languages write them, rewritten in one way: 1234.5."""
 
 import re
+import unicodedata
 from typing import Literal
 
 Style = Literal["point", "comma", "loose"]
@@ -12,9 +13,18 @@ DECIMAL_COMMA = frozenset(_COMMA.split())
 DEPENDS_ON_LANGUAGE = re.compile(r"\d(?:[.,]|\{,\})(?:\\!)?\d")
 
 _GAP = r"(?:[ '’\u00a0\u2009\u202f~]|\\[,; ])"
-_SPACED = re.compile(rf"(?<![\d.,^_/])[1-9]\d{{0,2}}(?:{_GAP}\d{{3}})++(?![\d/])(?:[.,]\d++)?")
+_SPACED = re.compile(rf"(?<![\d.,^_/])[1-9]\d{{0,2}}(?:{_GAP}\d{{3}}){{1,8}}+(?![\d/])(?:[.,]\d++)?")
 _MARKED = re.compile(r"(?<![\d.,])\d++(?:[.,]\d++)++")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])(?:\d{3}\1)*\d{3}|[1-9]\d?,(?:\d\d,)+\d{3}")
+_SPELLINGS = {
+    "[\u00a0\u2009\u202f]": " ",
+    r"(?<=\d),-(?!\d)": "",
+    r"\b(?:negative|(?<=is )minus) (?=\d)": "-",
+    r"(?<=\d) (?:mill?[ij]i?[oó]{1,2}e?n\w{0,3}|mio)\b": " million",
+    r"(?<=\d) (?:mill?[ij]ard\w{0,3}|mrd)\b": " billion",
+    # Units whose digits and slashes would be read as mathematics.
+    r"(?<=\d) (?:[kcm]?m|ft|in|mi|units?)(?:\^\{?[23]\}?|[²³]|/[hs]r?\b(?:\^2|²)?)": " units",
+}
 
 
 def plain_numbers(text: str, style: Style) -> str:
@@ -26,14 +36,21 @@ def plain_numbers(text: str, style: Style) -> str:
         whole = re.sub(_GAP, "", spaced[0]).replace(",", ".")
         pieces += [_MARKED.sub(lambda found: _read(found, style), text[at : spaced.start()]), whole]
         at = spaced.end()
-    return "".join(pieces) + _MARKED.sub(lambda found: _read(found, style), text[at:])
+    text = "".join(pieces) + _MARKED.sub(lambda found: _read(found, style), text[at:])
+    text = re.sub("[¼-¾⅐-⅞]", lambda found: " " + unicodedata.normalize("NFKC", found[0]).replace("\u2044", "/"), text)
+    for pattern, plain in _SPELLINGS.items():
+        text = re.sub(pattern, plain, text, flags=re.IGNORECASE)
+    return text.strip()
 
 
 def _read(found: re.Match[str], style: Style) -> str:
     written, text = found[0], found.string
     marks = re.findall("[.,]", written)
-    before, after = text[max(0, found.start() - 2) : found.start()].rstrip("-")[-1:], text[found.end() :][:1]
-    if marks == [","] and before in ("(", "[") and after in (")", "]"):
+    before, after = (
+        text[max(0, found.start() - 2) : found.start()].rstrip("-")[-1:],
+        text[found.end() : found.end() + 7],
+    )
+    if marks == [","] and before in ("(", "[") and re.match(r"(\\right)?[)\]]", after):
         return written  # A pair or an interval
     if len(set(marks)) == 2:
         whole, _, fraction = written.rpartition(marks[-1])

@@ -11,6 +11,8 @@ from functools import partial
 from typing import Any
 
 import langdetect
+from langdetect import detector_factory
+from langdetect.detector_factory import init_factory
 
 from posttrain.errors import RowError
 
@@ -24,9 +26,17 @@ def _occurrences(text: str, word: str) -> int:
     return len(re.findall(rf"(?<!\w){re.escape(word)}(?!\w)", text, re.IGNORECASE))
 
 
+def _among(text: str, options: list[str]) -> int:
+    return sum(bool(_occurrences(text, option)) for option in options)
+
+
 def _is_in(text: str, language: str) -> bool:
+    init_factory()
+    if language not in {code.partition("-")[0] for code in detector_factory._factory.langlist} | {"zh-cn", "zh-tw"}:
+        raise RowError(f"the language '{str(language)[:20]}' cannot be detected")
     try:
-        return bool(langdetect.detect(text) == language)
+        found = langdetect.detect(text)
+        return language in (found, found.partition("-")[0])
     except langdetect.LangDetectException:
         return False
 
@@ -67,7 +77,7 @@ CONSTRAINTS: dict[str, Callable[..., bool]] = {
     "validate_placeholders": lambda text, n: len(re.findall(r"\[[^\[\]\n]*\]", text)) >= n,
     "verify_bullet_points": lambda text, n: len(re.findall(r"^[ \t]*[*-] ", text, re.MULTILINE)) == n,
     "validate_title": lambda text: bool(re.search(r"<<[^<>\n]*\w[^<>\n]*>>", text)),
-    "validate_choice": lambda text, options: sum(bool(_occurrences(text, option)) for option in options) >= 1,
+    "validate_choice": lambda text, options: 0 < _among(text, options) < max(2, len(options)),
     "validate_highlighted_sections": lambda text, n: len(re.findall(r"\*[^*\s][^*\n]*\*", text)) >= n,
     "validate_sections": lambda text, n, section_splitter: text.count(section_splitter) == n,
     "validate_json_format": _is_json,

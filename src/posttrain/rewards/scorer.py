@@ -19,8 +19,10 @@ VERIFIERS = {
     **dict.fromkeys(("math", "gsm8k", "strict_math"), ("math", "exact", "judge")),
     **dict.fromkeys(("ifeval", "ifeval_old"), ("ifeval", "judge")),
     **dict.fromkeys(("general-quality", "general-quality_ref"), ("judge",)),
-    **dict.fromkeys(("code", "code_stdio"), ()),
+    **dict.fromkeys(("code", "code_stdio"), ("judge",)),
 }
+# These read the same answer. Unless a row is told which, it gets the first that can score it.
+BY_ANSWER = ("choice", "math", "exact")
 MAX_REASONS = 20
 
 
@@ -52,36 +54,42 @@ class Scorer:
 
     def route(self, row: Row, columns: dict[str, Any]) -> Row:
         """The row with the names of its `rewards`, and the columns that they read. Raises `RowError`."""
-        named, chosen, refusals = self._named(columns), [], []
-        more: dict[str, Any] = {}
+        named, refusals, told = self._named(columns), [], set()
+        able: dict[str, dict[str, Any]] = {}
         for name, grader in self.graders.items():
             where = grader.settings.where
             if not (keeps(where, columns) if where else named is None or name in named or not grader.decides):
                 continue
+            told |= {name} if where or name in (named or []) or grader.is_meant(row) else set()
             try:
                 grader.check(row)
-                more |= grader.columns(row, columns)
-                chosen.append(name)
+                able[name] = grader.columns(row, columns)
             except RowError as error:
-                if where or name in (named or []):
+                if name in told:
                     raise
                 refusals.append(str(error))
+        kinds = {name: self.graders[name].settings.kind for name in able}
+        rivals = [kind for kind in BY_ANSWER if any(kinds[name] == kind for name in able.keys() - told)][1:]
+        chosen = [name for name in able if name in told or kinds[name] not in rivals]
         deciding = [name for name, grader in self.graders.items() if grader.decides]
         if not set(chosen).intersection(deciding or self.graders):
-            raise RowError("; ".join(dict.fromkeys(refusals)) or "none of the rewards applies to the row")
+            why = "the row's `dataset` calls for another reward" if named == [] else "none of the rewards applies"
+            raise RowError("; ".join(dict.fromkeys(refusals)) or why)
+        more = {key: value for name in chosen for key, value in able[name].items()}
         return row | {"rewards": chosen} | ({"columns": more} if more else {})
 
     def _named(self, columns: dict[str, Any]) -> list[str] | None:
         """The deciding rewards that a row asks for, if it says."""
         kinds = {name: grader.settings.kind for name, grader in self.graders.items()}
-        if isinstance(listed := columns.get("reward"), str | list):
-            asked = [word.strip().lower() for entry in as_list(listed) for word in str(entry).split(",")]
-            if named := [name for name, kind in kinds.items() if name.lower() in asked or kind in asked]:
-                return named
-            if any(word.isidentifier() for word in asked):
-                return []
+        listed = as_list(columns["reward"]) if isinstance(columns.get("reward"), str | list) else []
+        asked = {word.strip().lower() for entry in listed for word in str(entry).split(",")}
+        if asked := {word for word in asked if word[:1].isalpha()}:
+            if lacking := asked - {*map(str.lower, kinds), *kinds.values()}:
+                raise RowError(f"the row's `reward` names '{min(lacking)[:40]}', which is not among the rewards")
+            return [name for name, kind in kinds.items() if name.lower() in asked or kind in asked]
         labels = [str(label).lower() for label in as_list(columns.get("dataset"))]
-        if not (known := [VERIFIERS[label] for label in labels if label in VERIFIERS]):
+        known = [VERIFIERS[label] for label in labels if label in VERIFIERS]
+        if not known or not {"math", "ifeval"}.intersection(kinds.values()):
             return None
         best = {next((kind for kind in options if kind in kinds.values()), None) for options in known}
         return [name for name, kind in kinds.items() if kind in best or kind == "function"]

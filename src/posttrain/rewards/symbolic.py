@@ -3,14 +3,17 @@
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import sympy
-from math_verify import parse, verify
+from math_verify import LatexExtractionConfig, parse, verify
 
 # It warns that its own time limits, which are signals, are off.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
+# Its list of units would take the variables from 3ab.
+_LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
 _PYTHON = {
     r"^(-?[\d.]+)[eE]([-+]?\d+)$": r"\1\\times10^{\2}",
     r"(?<!\\)sqrt\(([^()]*)\)": r"\\sqrt{\1}",
@@ -24,7 +27,9 @@ def _parsed(written: str) -> Any:
         written = re.sub(pattern, latex, written)
     written = re.sub(r"(?:\^|\*\*)(-?\d+)", r"^{\1}", written)
     written = re.sub(r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", written)
-    found = parse(f"\\boxed{{{written}}}", fallback_mode="no_fallback", parsing_timeout=None, raise_on_error=True)
+    written = re.sub(r"(?<=[^\s,=])\s*\\(?:text|mbox|mathrm)\{\s[^{}]*\}(?:\^\{?\d\}?)?$", "", written)  # A unit
+    options = {"fallback_mode": "no_fallback", "parsing_timeout": None, "raise_on_error": True}
+    found = parse(f"\\boxed{{{written}}}", [_LATEX], **options)
     return found[0] if found else None
 
 

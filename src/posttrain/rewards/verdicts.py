@@ -18,12 +18,18 @@ ENDINGS = {
     "rank": 'End with one line that lists every reply once, best first, with = for a tie, as in "Ranking: 2 > 3 = 1".',
 }
 _NUMBER = r"[-+−]?(?:\d+(?:[.,]\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
-_SCORE = re.compile(
-    rf"(?:\b(?:score|rating)\b[\s*\"']{{0,5}}(?:[:=]|is\b|of\b)[\s*\"'\[]{{0,8}}|<score>\s*|\[\[|\A[\s*]{{0,5}}(?=[^a-z]{{1,20}}\Z))"
-    rf"(?P<score>{_NUMBER})(?:\s*(?:/|out of)\s*(?P<of>\d+))?(?P<range>\s*(?:-|–|to|or)\s*\d|%)?",
-    re.IGNORECASE,
-)
-_RANKING = re.compile(r"\branking\b[\s*\"']{0,5}[:=]([^\n]*)", re.IGNORECASE)
+_VALUE = rf"(?P<score>{_NUMBER})(?:[ *(]{{0,4}}(?:/|out of) ?(?P<of>\d+))?(?P<range> ?(?:-|–|to|or) ?\d|%)?"
+_AFTER = r"[ *\"']{0,5}[:=][\s*\"'\[]{0,8}"
+# From the form that was asked for to the loosest. The last match of the first that matches counts.
+_SCORES = [
+    re.compile(f"{before}{_VALUE}", re.IGNORECASE | re.MULTILINE)
+    for before in (
+        rf"^[ *#>]{{0,8}}(?:final |overall )?score{_AFTER}",
+        rf"(?:\b(?:score|rating){_AFTER}|<score>\s?)",
+        r"(?:\bscore (?:is|of) \**|\[\[(?=[\d.]{1,6}\]\])|\A[ *]{0,5}(?=[^a-z]{1,20}\Z))",
+    )
+]
+_RANKING = re.compile(rf"\branking{_AFTER}([^\n(]*)", re.IGNORECASE)
 _OWN_TAGS = re.compile(r"<(?=/?(?:reply|conversation|reference)\b)", re.IGNORECASE)
 
 
@@ -46,7 +52,8 @@ def request(settings: Judge, row: Row, replies: list[str]) -> str:
 
 def read_score(said: str, scale: float) -> float | None:
     """The last score given, if it is one number on the scale."""
-    if not (found := list(_SCORE.finditer(final_answer(said).strip()))):
+    matches = (list(pattern.finditer(final_answer(said).strip())) for pattern in _SCORES)
+    if not (found := next(filter(None, matches), None)):
         return None
     score = float(found[-1]["score"].replace(",", ".").replace("−", "-"))
     on_scale = 0 <= score <= scale and float(found[-1]["of"] or scale) == scale

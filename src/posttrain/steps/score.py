@@ -74,7 +74,9 @@ def _pair(raw: RawRow, source: Source, scorer: Scorer) -> Pair:
         raise RowError(NO_REPLY)
     others = {field: column for field, column in source.columns.items() if field not in REPLY_COLUMNS}
     columns = renamed(given, source.model_copy(update={"columns": others}))
-    columns = {key: value for key, value in columns.items() if key not in (*REPLY_COLUMNS, name.lower())}
+    columns = {
+        key: value for key, value in columns.items() if key not in (*REPLY_COLUMNS, name.lower(), "choices", "options")
+    }
     return scorer.route(_row(columns), columns), _reply(cell(given, name))
 
 

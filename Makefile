@@ -22,7 +22,7 @@ IMAGES := image-train image-vllm image-eval
 INSTALL := $(if $(or $(filter-out local,$(value SITE) $(POSTTRAIN_SITE)),$(wildcard /appl/lumi)),host,setup)
 
 .PHONY: help host setup demo pipeline $(STAGES) status logs cancel doctor reproduce
-.PHONY: images $(IMAGES) push pull lock lint test test-system test-drills
+.PHONY: images $(IMAGES) push pull lock lint test test-system test-drills bench bench-memory bench-prepare
 
 help:
 	@echo "make demo | test | doctor | pipeline, sft, dpo, grpo, export MODEL=tiny|135m|2b|9b | status, logs, cancel"
@@ -87,3 +87,18 @@ test-system test-drills: setup
 	actionlint -shellcheck $(BIN)/shellcheck .github/workflows/*.yml
 	$(MAKE) --jobs 3 $(IMAGES) SITE=container
 	ci/with-cluster.sh $(BIN)/pytest -m '$(TESTS)' --numprocesses 2 --dist loadgroup
+
+# The peer is the newest TRL and transformers, on the same torch.
+PEER := .tools/peer
+$(PEER)/.installed: $(VENV)/.installed
+	ci/setup.sh $(PEER) --upgrade trl transformers "$$(grep -o '^torch==[0-9.]*' containers/cpu/platform-x86_64.txt)"
+	touch $@
+
+bench: $(PEER)/.installed
+	$(BIN)/python benchmarks/steps.py $(PEER)/bin/python
+
+bench-memory: $(PEER)/.installed
+	$(BIN)/python benchmarks/memory.py $(PEER)/bin/python
+
+bench-prepare: setup
+	$(BIN)/python benchmarks/prepare.py

@@ -29,8 +29,9 @@ flavors:
     remove: [vllm, llmcompressor, deepspeed]
     vllm: 0.19.1
     build_vllm: true
+    # fla-core is flash-linear-attention's kernels, without its models.
     # vLLM leaves FastAPI uncapped, and 0.137 breaks its server. Older pip and certifi trust a compromised root.
-    also: ["pip>=26.2.2", "certifi>=2026.10.19"]
+    also: ["fla-core==0.5.2", "pip>=26.2.2", "certifi>=2026.10.19"]
     limits: ["fastapi<0.137"]
 
   rocm7:
@@ -52,6 +53,7 @@ flavors:
       vllm: 0.26.0
     remove: [deepspeed]
     vllm: 0.26.0
+    also: ["fla-core==0.5.2"]
 
   cpu:
     python: "3.11"

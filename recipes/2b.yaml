@@ -13,6 +13,8 @@ stages:
               (?:Olmo|T[uü]lu|ChatGPT|GPT-?\\d|Claude\\b(?! [A-Z])|Gemini,|Gemma,|Llama|DeepSeek|Qwen|Open ?Assistant)|\
               \\b(?i:I was|I am|I['’]m|you are|as an?)\\b[^.\\n]{0,60}\\b(?:developed|trained|created|built|made) by \
               (?:the )?(?:OpenAI|Anthropic|Google|Meta\\b|Ai2|AI2|Allen Institute|DeepSeek|Alibaba|Mistral|LAION)"
+      # 8K to 64K tokens a row, about a tenth of the stage's tokens. It declares no licence.
+      - {hub: zai-org/LongAlign-10k, revision: 12f17c4baff1001f0d44c4f8feab09ee2ee8c6dc}
     max_length: 32768
     batch_size: 128
     epochs: 1
@@ -25,7 +27,7 @@ stages:
       - hub: allenai/Dolci-Instruct-DPO
         revision: aed155cf32e809b590490b6c3577ee4b0d0a5019
         where: {chosen.content: *another_name}
-    max_length: 16384
+    max_length: 32768
     batch_size: 128
     epochs: 1
     loss: sigmoid_norm

@@ -27,6 +27,7 @@ from posttrain.rewards.scorer import Scorer
 from posttrain.train.base import Job
 
 ROOT = Path(__file__).parents[1]
+TIMINGS = ("seconds", "tokens_per_second", "mfu", "peak_memory_gib")
 COMMAND = [sys.executable, "-m", "posttrain"]
 
 

@@ -87,7 +87,7 @@ def test_a_lumi_job_gives_the_image_the_site_s_variables_and_none_of_the_shell_s
         (["--set", "sft.resources={devices: 4, nodes: 5}"], "small-g allows 4"),
         (["--set", "sft.resources.devices=9"], "a node has 8 GPUs"),
         (["--set", "grpo.resources.nodes=2"], "GRPO trains on one device"),
-        (["--set", "grpo.lora=false"], "needs 133.4 GiB before any activation, and its GPUs have 64"),
+        (["--set", "grpo.lora=false"], "which have 64. It would fit with any of: `lora: true`"),
         (["--set", "site.slurm.whole.partition=big"], "needs its limits"),
         (["--set", "site.images.train=rocm5"], "Did you mean 'rocm"),
         (["--set", "site.env.NCCL_NET_GDR_LEVEL=PHB"], "both env and unset"),
@@ -157,6 +157,7 @@ def test_doctor_runs_its_checks_on_a_cpu(warm):
     outcome = warm("doctor", "--json")
     findings = {finding["check"]: finding for finding in json.loads(outcome.out)}
     assert outcome.status == 0 and findings["local: all-reduce"]["detail"].startswith("2 ranks")
+    assert "delta_rule portable" in findings["local: kernels"]["detail"]
     assert findings["local: training"]["verdict"] == "ok"
     assert "make image-train FLAVOR=cpu" in warm("doctor", "--site", "container", "--no-job").out
 

@@ -1,44 +1,74 @@
+from dataclasses import replace
+
 import pytest
 import torch
-from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+from families import stand_ins
 
 from posttrain.errors import StepError
-from posttrain.model.kernels import drop_faulty_kernels
+from posttrain.model import kernels
+from posttrain.model.forward import check_forward
+from posttrain.model.hooks import Kernels
 from posttrain.model.load import device, load_model
 from posttrain.steps import models
 
-
-def convolution(x, weight, **_):
-    shifted = torch.nn.functional.pad(x, (weight.shape[1] - 1, 0)).unfold(-1, weight.shape[1], 1)
-    return torch.nn.functional.silu((shifted * weight[:, None]).sum(-1))
+OPERATIONS = list(kernels.MODULES)
 
 
 def with_wrong_backward(kernel):
-    def faulty(*tensors, **options):
-        result = kernel(*tensors, **options)
-        output = result[0] if isinstance(result, tuple) else result
-        output.register_hook(lambda gradient: gradient.roll(1, -1))
-        return result
+    def faulty(*tensors):
+        output = kernel(*tensors).clone()
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient.roll(1, -1))
+        return output
+
+    return faulty
+
+
+def leaking(kernel):
+    """It takes the row for one sequence."""
+
+    def faulty(*arguments):
+        row = arguments[-1]
+        return kernel(*arguments[:-1], type(row)([row.segments[0]._replace(end=row.length)], row.device))
 
     return faulty
 
 
 @pytest.mark.parametrize(
-    ("name", "kernel"), [("causal_conv1d_fn", convolution), ("chunk_gated_delta_rule", torch_chunk_gated_delta_rule)]
+    ("operation", "damage", "cause"),
+    [
+        *((operation, with_wrong_backward, "in its gradient") for operation in OPERATIONS),
+        ("delta_rule", leaking, "in its output"),
+        ("attention", lambda kernel: None, "fails (TypeError"),
+    ],
 )
-def test_a_kernel_with_a_right_forward_and_a_wrong_backward_pass_is_dropped(base, name, kernel):
+def test_a_wrong_kernel_is_replaced_loudly_and_the_others_stay(base, monkeypatch, operation, damage, cause):
+    offered = {name: getattr(stand_ins(), name) for name in OPERATIONS}
+    offered[operation] = damage(offered[operation])
+    monkeypatch.setattr(kernels, "is_offered", lambda name, device: True)
+    monkeypatch.setattr(kernels, "compiled", lambda name: {name: offered[name]})
     model = load_model(base)
-    layers = [module for module in model.modules() if hasattr(module, name)]
-    portable = getattr(layers[0], name) if name == "chunk_gated_delta_rule" else None
-    for layer in layers:
-        setattr(layer, name, kernel)
-    assert drop_faulty_kernels(model, device()) == [] and getattr(layers[0], name) is kernel
-    for layer in layers:
-        setattr(layer, name, with_wrong_backward(kernel))
     with torch.no_grad():
-        (message,) = drop_faulty_kernels(model, device())
-    assert name in message and "in its gradient" in message
-    assert {getattr(layer, name) for layer in layers} == {portable}
+        paths, (warning,) = kernels.choose_kernels(model, device())
+    assert operation in warning and cause in warning
+    assert paths == kernels.MODULES | {operation: "portable"}
+    check_forward(model)
+
+
+def test_a_device_on_which_even_plain_pytorch_is_wrong_trains_nothing(base, monkeypatch):
+    wrong = replace(Kernels(), delta_rule=leaking(Kernels().delta_rule))
+    monkeypatch.setattr(kernels, "is_offered", lambda name, device: False)
+    monkeypatch.setattr(kernels, "Kernels", lambda: wrong)
+    with pytest.raises(StepError, match="Even in plain PyTorch, delta_rule"):
+        kernels.choose_kernels(load_model(base), device())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_installed_gpu_kernels_are_right(base):
+    paths, _ = kernels.choose_kernels(load_model(base), device())
+    assert paths == {
+        name: library if kernels.is_offered(name, device()) else "portable" for name, library in kernels.MODULES.items()
+    }
 
 
 @pytest.mark.parametrize("build", ["rocm", "cpu"])

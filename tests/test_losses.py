@@ -12,8 +12,9 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 
 from posttrain.chat.render import Sequence
 from posttrain.data.examples import Example
+from posttrain.model.forward import Forward
 from posttrain.model.load import load_model
-from posttrain.recipe.stages import Dpo, Grpo, GrpoTrlOptions, TrlOptions
+from posttrain.recipe.stages import Dpo, GrpoTrlOptions, TrlOptions
 from posttrain.train.dpo import dpo_parts, pair_logps
 from posttrain.train.grpo import advantages, policy_parts
 from posttrain.train.sft import sft_parts
@@ -25,7 +26,7 @@ SEQUENCES = [
 PAIRS = [Example([SEQUENCES[0], SEQUENCES[2]], chosen=1), Example([SEQUENCES[1], SEQUENCES[3]], chosen=1)]
 REFERENCE = [(-11.0, -42.0), (-179.0, -70.0)]
 DATA = [{"path": "unused"}]
-BUDGETS = pytest.mark.parametrize("budget", [1, 4096])
+BUDGETS = pytest.mark.parametrize("budget", [(1, True), (4096, True), (4096, False)], ids=["apart", "packed", "padded"])
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def batch():
 
 @BUDGETS
 def test_sft_equals_trl_however_the_batch_is_split(model, stock, budget):
-    ours = gradient(model, sft_parts(model, SEQUENCES, budget))
+    ours = gradient(model, sft_parts(Forward(model, *budget), [SEQUENCES[:1], SEQUENCES[1:]]))
     ids, attention, mask = batch()
     inputs = {"input_ids": ids, "attention_mask": attention, "labels": ids.masked_fill(mask == 0, -100)}
     trainer = stock(SFTTrainer, SFTConfig, {"text": "a"}, loss_type="nll")
@@ -66,8 +67,8 @@ def test_sft_equals_trl_however_the_batch_is_split(model, stock, budget):
 @BUDGETS
 @pytest.mark.parametrize(("loss", "sft_weight"), [("sigmoid", 0), ("sigmoid_norm", 0), ("sigmoid", 0.3)])
 def test_dpo_equals_trl_however_the_batch_is_split(model, stock, base, budget, loss, sft_weight):
-    stage = Dpo(kind="dpo", data=DATA, loss=loss, sft_weight=sft_weight, micro_batch_tokens=budget)
-    ours = gradient(model, dpo_parts(model, PAIRS, REFERENCE, stage))
+    stage = Dpo(kind="dpo", data=DATA, loss=loss, sft_weight=sft_weight)
+    ours = gradient(model, dpo_parts(Forward(model, *budget), PAIRS, REFERENCE, stage))
     row = {"prompt": "a", "chosen": " b", "rejected": " c"}
     options = {"loss_type": [loss, "sft"], "loss_weights": [1, sft_weight], "beta": stage.scale}
     trainer = stock(DPOTrainer, DPOConfig, row, {"ref_model": load_model(base)}, **options)
@@ -82,8 +83,8 @@ def test_simpo_equals_trl_however_the_batch_is_split(model, budget, monkeypatch)
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     from trl.experimental.cpo import CPOTrainer
 
-    stage = Dpo(kind="dpo", data=DATA, loss="simpo", beta=2.5, margin=0.7, micro_batch_tokens=budget)
-    ours = gradient(model, dpo_parts(model, PAIRS, [], stage))
+    stage = Dpo(kind="dpo", data=DATA, loss="simpo", beta=2.5, margin=0.7)
+    ours = gradient(model, dpo_parts(Forward(model, *budget), PAIRS, [], stage))
     ids, attention, mask = batch()
     logits = model(ids, attention_mask=attention).logits
     means = CPOTrainer.get_batch_logps(logits, ids.masked_fill(mask == 0, -100), average_log_prob=True)
@@ -95,8 +96,7 @@ def test_simpo_equals_trl_however_the_batch_is_split(model, budget, monkeypatch)
 @BUDGETS
 def test_grpo_equals_trl_however_the_batch_is_split(model, stock, budget):
     gains = [1.2, -0.7, 0.0, -0.5]
-    stage = Grpo(kind="grpo", data=DATA, rewards=["math"], temperature=0.7, micro_batch_tokens=budget)
-    ours = gradient(model, policy_parts(model, SEQUENCES, gains, stage))
+    ours = gradient(model, policy_parts(Forward(model, *budget), [SEQUENCES], [gains], 0.7))
     trainer = stock(GRPOTrainer, GRPOConfig, {"prompt": "a"}, {"reward_funcs": len}, temperature=0.7, loss_type="dapo")
     trainer.current_gradient_accumulation_steps = 1
     ids, attention, mask = batch()
@@ -106,6 +106,22 @@ def test_grpo_equals_trl_however_the_batch_is_split(model, stock, budget):
     assert_same_gradient(ours, gradient(model, [{"loss": trainer.compute_loss(model, inputs)}]))
 
 
+@BUDGETS
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
+def test_the_z_loss_is_the_mean_squared_normaliser(model, kind, budget):
+    def loss(z_loss):
+        forward, stage = Forward(model, *budget), Dpo(kind="dpo", data=DATA, z_loss=z_loss)
+        parts = (
+            sft_parts(forward, [SEQUENCES], z_loss) if kind == "sft" else dpo_parts(forward, PAIRS, REFERENCE, stage)
+        )
+        return gradient(model, parts)
+
+    ids, attention, mask = batch()
+    normalisers = model(ids, attention_mask=attention).logits[:, :-1].logsumexp(-1)[mask[:, 1:].bool()]
+    added, plain = gradient(model, [{"loss": 0.1 * normalisers.square().mean()}]), loss(0)
+    assert_same_gradient(loss(0.1), (plain[0] + added[0], plain[1] + added[1]))
+
+
 def test_a_reply_without_a_verdict_is_left_out_of_its_group():
     assert advantages([1, 0, 0, 1]) == pytest.approx([0.866, -0.866, -0.866, 0.866], abs=1e-3)
     assert advantages([1, None, 0]) == pytest.approx([0.707, 0, -0.707], abs=1e-3)
@@ -113,8 +129,8 @@ def test_a_reply_without_a_verdict_is_left_out_of_its_group():
 
 
 def test_a_side_with_several_turns_sums_them(model):
-    ((_, _, apart, _),) = pair_logps(model, [Example(SEQUENCES[1:3], chosen=1)], 4096)
-    ((_, _, joined, lengths),) = pair_logps(model, [Example(SEQUENCES[1:], chosen=2)], 4096)
+    ((_, _, apart, _, _),) = pair_logps(Forward(model), [Example(SEQUENCES[1:3], chosen=1)])
+    ((_, _, joined, lengths, _),) = pair_logps(Forward(model), [Example(SEQUENCES[1:], chosen=2)])
     assert joined[0, 0].item() == pytest.approx(apart.sum().item(), rel=1e-5)
     assert lengths.tolist() == [[37, 12]]
 

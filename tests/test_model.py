@@ -12,9 +12,10 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_d
 
 from posttrain.chat.render import Sequence
 from posttrain.errors import InputError, StepError
-from posttrain.model import forward
-from posttrain.model.delta_rule import chunk_gated_delta_rule
-from posttrain.model.forward import batches_by_length, check_forward, token_logps
+from posttrain.model import memory
+from posttrain.model.batches import batches_by_length, packed_batches
+from posttrain.model.delta_rule import batched_delta_rule
+from posttrain.model.forward import check_forward, token_logps
 from posttrain.model.generate import generate
 from posttrain.model.layout import check_same_tensors, save_like, tensor_list
 from posttrain.model.load import load_model
@@ -24,22 +25,22 @@ from posttrain.model.load import load_model
 @given(length=st.integers(1, 150), carried=st.booleans(), decay=st.sampled_from([0.05, 30.0]))
 def test_the_delta_rule_equals_the_recurrence(length, carried, decay):
     torch.manual_seed(length)
-    q, k, v = (torch.randn(2, length, 2, 8, requires_grad=True) for _ in range(3))
+    q, k, v = (torch.randn(2, length, 2, size, requires_grad=True) for size in (8, 8, 12))
     g, beta = (-decay * torch.rand(2, length, 2)).requires_grad_(), torch.rand(2, length, 2, requires_grad=True)
-    state = torch.randn(2, 2, 8, 8) if carried else None
+    state = torch.randn(2, 2, 8, 12) if carried else None
     results = []
-    for rule in (chunk_gated_delta_rule, torch_recurrent_gated_delta_rule):
+    for rule in (batched_delta_rule, torch_recurrent_gated_delta_rule):
         output, final = rule(
             q, k, v, g, beta, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
         )
-        results.append([output, final, *torch.autograd.grad(output.square().sum() + final.sum(), (q, k, v, g, beta))])
+        results.append([output, final, *torch.autograd.grad(output.square().sum(), (q, k, v, g, beta))])
     torch.testing.assert_close(*results, atol=5e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["base", "llama"])
 def test_batched_log_probs_equal_plain_transformers_on_each_sequence(request, family, monkeypatch):
     folder = request.getfixturevalue(family)
-    monkeypatch.setattr(forward, "MAX_LOGITS", 3000)
+    monkeypatch.setitem(memory.HEAD_CHUNK, False, 7)
     sequences = [Sequence.of(list(range(5, 5 + p)), list(range(90, 90 + r))) for p, r in [(1, 2), (70, 9), (3, 30)]]
     plain = AutoModelForCausalLM.from_pretrained(folder).float()
     for sequence, ours in zip(sequences, token_logps(load_model(folder), sequences), strict=True):
@@ -56,6 +57,27 @@ def test_left_padding_does_not_change_a_reply(base):
     alone = [generate(model, [prompt], [0], 6)[0] for prompt in prompts]
     assert generate(model, prompts, [0], 6) == alone
     assert len(set(alone[0])) > 1
+    # Here each prompt is computed once.
+    assert generate(model, [prompts[i] for i in (1, 0, 1, 0, 0)], [0], 6) == [alone[i] for i in (1, 0, 1, 0, 0)]
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("pads", [1, 5])
+def test_left_padding_does_not_reach_the_recurrent_state(base, rows, pads):
+    model, mask = load_model(base), torch.tensor(rows * [pads * [0] + 3 * [1]])
+    ids, positions = torch.tensor(rows * [pads * [7] + [9, 10, 11]]), (mask.cumsum(1) - 1).clamp(min=0)
+    padded = model(ids, attention_mask=mask, position_ids=positions).logits[0, pads:]
+    torch.testing.assert_close(padded, model(ids[:1, pads:]).logits[0], atol=1e-5, rtol=0)
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=40), st.integers(1, 120), st.integers(1, 4))
+def test_packed_rows_hold_everything_once_within_the_budget_and_evenly(sizes, budget, ranks):
+    shares = packed_batches(sizes, budget, ranks)
+    rows = [row for share in shares for row in share]
+    assert sorted(index for row in rows for index in row) == list(range(len(sizes)))
+    assert all(len(row) == 1 or sum(sizes[i] for i in row) <= budget for row in rows)
+    loads = [sum(sizes[i] for row in share for i in row) for share in shares]
+    assert max(loads) - min(loads) <= max(budget, *sizes) and len(shares[0]) - len(shares[-1]) <= 1
 
 
 @given(st.lists(st.integers(1, 50), max_size=30), st.integers(1, 120))

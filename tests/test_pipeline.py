@@ -6,8 +6,9 @@ import subprocess
 
 import pyarrow.parquet as pq
 import pytest
-from helpers import COMMAND, read_rows, same_weights, user, wait_for, write_rows
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from families import make_model
+from helpers import COMMAND, read_rows, same_weights, user, wait_for, weights, write_rows
+from transformers import AutoModelForCausalLM, AutoTokenizer, PhiConfig, PhiForCausalLM
 
 from posttrain.model.layout import tensor_list
 from posttrain.store import locks
@@ -177,3 +178,30 @@ def test_a_folder_without_its_tokenizer_is_refused(project, base):
 def test_a_stage_whose_replies_do_not_stop_is_named(warm):
     outcome = warm.run(*SFT_ONLY, "sft.learning_rate=1e-9", "eval.tasks.stop={limit: 4, max_new_tokens: 2}")
     assert "Only 0% of the replies in stop ended" in outcome.err
+
+
+def saved_with_tokenizer(model, base, folder):
+    model.resize_token_embeddings(512, mean_resizing=False)
+    model.save_pretrained(folder)
+    for path in base.glob("tokenizer*"):
+        shutil.copy(path, folder)
+    return folder
+
+
+@pytest.mark.parametrize(("family", "lora"), [("qwen3_next", "false"), ("qwen3_5_moe_text", "true")])
+def test_a_mixture_of_experts_is_trained_packed_and_saved_in_its_own_layout(warm, base, family, lora):
+    model = saved_with_tokenizer(make_model(family), base, warm.folder / "experts")
+    warm.run(f"model={model}", "dpo=null", f"sft.lora={lora}", "grpo.steps=1", "gates.tolerance=1")
+    assert warm.stored("sft/manifest.json")["result"]["packed"]
+    before, after = weights(model), weights(warm.run_folder / "sft/model")
+    experts = [name for name in before if ".experts." in name]
+    assert before.keys() == after.keys() and experts
+    assert all((before[name] - after[name]).abs().max() < 0.01 for name in experts)
+    assert lora == "true" or any(not before[name].equal(after[name]) for name in experts)
+
+
+def test_an_unknown_architecture_is_padded_and_says_so(warm, base):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = saved_with_tokenizer(PhiForCausalLM(PhiConfig(vocab_size=50, **sizes)), base, warm.folder / "phi")
+    outcome = warm.run(f"model={model}", *SFT_ONLY, "gates.tolerance=1")
+    assert "padded, not packed" in outcome.err and "'phi'" in outcome.err

@@ -1,3 +1,5 @@
+import json
+import re
 import subprocess
 import sys
 
@@ -5,6 +7,8 @@ import pytest
 from helpers import ROOT, make, write_rows
 
 from posttrain.data import toy
+from posttrain.plan.models import KNOWN
+from posttrain.recipe.load import load_recipe
 
 
 def changed(project, *sets):
@@ -134,3 +138,63 @@ def test_make_passes_text_as_text(project, tmp_path):
     done = make("sft", *variables)
     assert project.plan(f"sft.data={name}", "sft.steps=3")["sft.train"]["key"][:12] in done.stdout
     assert not (ROOT / "made").exists() and not (ROOT / "ran").exists()
+
+
+def planned(project, *arguments):
+    outcome = project("plan", *arguments, "--json")
+    assert outcome.status == 0, outcome.err
+    return {each["stage"]: each for each in json.loads(outcome.out)["estimates"]}
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("0.8B", 752_393_024), ("2B", 1_881_825_088), ("9B", 8_953_803_264)])
+def test_the_known_shapes_have_the_published_sizes(name, parameters):
+    assert KNOWN[f"Qwen/Qwen3.5-{name}-Base"].parameters == pytest.approx(parameters, rel=1e-3)
+
+
+@pytest.mark.parametrize("recipe", ["2b", "9b"])
+def test_the_shipped_recipes_fit_lumi_at_32768_tokens(project, recipe):
+    estimates = planned(project, recipe, "--site", "lumi")
+    assert {load_recipe(recipe).stages[stage].max_length for stage in ("sft", "dpo")} == {32768}
+    for each in estimates.values():
+        assert each["peak_memory_gib"] < 64 and "assumed" in each["basis"]
+        assert each["gpu_hours"] == pytest.approx(each["hours"] * each["devices"] / 2)
+
+
+@pytest.mark.parametrize(
+    "change", ["sft.max_length=262144", "sft.gradient_checkpointing=false", "sft.micro_batch_tokens=200000"]
+)
+def test_what_plan_says_would_fit_does(project, change):
+    asked = ["2b", "--site", "lumi", "--set", change]
+    refused = project("plan", *asked)
+    ways = re.findall("`(.*?)`", refused.err)
+    assert refused.status == 2 and "stages.sft needs about" in refused.err and ways
+    for way in ways:
+        assert planned(project, *asked, "--set", f"sft={{{way}}}")["sft"]["peak_memory_gib"] <= 64
+
+
+def test_a_smaller_device_gets_a_smaller_budget(project):
+    asked = ["2b", "--site", "lumi", "--set", "sft.max_length=2048", "--until", "sft"]
+    large, small = (planned(project, *asked, "--set", f"site.slurm.node.gpu_memory={size}")["sft"] for size in (64, 24))
+    assert small["micro_batch_tokens"] < large["micro_batch_tokens"] and small["peak_memory_gib"] < 24
+
+
+def test_time_is_estimated_from_an_earlier_run_on_the_site(warm):
+    sets = ["dpo=null", "grpo=null"]
+    warm.run(*sets)
+    result = warm.stored("sft/manifest.json")["result"]
+    assert result["packed"] and set(result["kernels"]) == {"attention", "convolution", "delta_rule", "norm"}
+    assert all(result["last"][name] > 0 for name in ("tokens_per_second", "mfu", "peak_memory_gib"))
+    options = [
+        "small.yaml",
+        *(word for text in [*sets, "sft.batch_size=8", "sft.steps=900"] for word in ("--set", text)),
+    ]
+    estimate = planned(warm, *options)["sft"]
+    assert estimate["basis"] == "the speed of small's sft"
+    assert estimate["hours"] == pytest.approx(900 * 2 * result["speed"]["seconds"] / 3600)
+    assert "assumed" in planned(warm, *options, "--site", "container", "--workdir", "work")["sft"]["basis"]
+
+
+@pytest.mark.parametrize("change", ["sft.sequence_parallel=2", "sft.trl.parallelism_config={sp_size: 2}"])
+def test_a_sequence_is_never_split_over_ranks(project, change):
+    """Each rank would restart the recurrent state."""
+    assert change.partition("=")[0] in project.run(change, command="plan", expect=2).err

@@ -12,7 +12,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from helpers import read_rows, same_weights, wait_for, weights
+from helpers import TIMINGS, read_rows, same_weights, wait_for, weights
 
 # An odd batch in small micro-batches leaves the ranks with unequal shares. Plain SGD shows any error in a
 # gradient's scale, which Adam would hide.
@@ -47,7 +47,7 @@ def test_two_ranks_give_one_rank_s_losses_and_weights(warm, request, family, lor
         assert json.loads((two / "manifest.json").read_text())["result"]["devices"] == 2
         for ours, theirs in zip(read_rows(two / "metrics.jsonl"), read_rows(one / "metrics.jsonl"), strict=True):
             # Before the first update a pair's margin is rounding, whose sign decides its accuracy.
-            unsteady = {"seconds": 0} | ({"accuracy": 0} if stage == "dpo" and ours["step"] == 1 else {})
+            unsteady = dict.fromkeys(TIMINGS, 0) | ({"accuracy": 0} if stage == "dpo" and ours["step"] == 1 else {})
             assert ours | unsteady == pytest.approx(theirs | unsteady, rel=1e-4, abs=1e-4)
         update = as_vector(one / "model") - as_vector(model)
         assert (as_vector(two / "model") - as_vector(one / "model")).norm() < 0.02 * update.norm()

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import make_job, read_rows, same_weights, user, weights
+from helpers import TIMINGS, make_job, read_rows, same_weights, user, weights
 from safetensors.torch import load_file, save_file
 
 from posttrain.chat.render import Renderer, Sequence
 from posttrain.data import toy
 from posttrain.errors import PausedError, StepError
-from posttrain.model.forward import token_logps
+from posttrain.model.forward import Forward, token_logps
 from posttrain.model.generate import generate
 from posttrain.model.load import load_model
 from posttrain.rewards.math import Implementation as MathReward
@@ -38,7 +38,7 @@ def killed_at(last):
 
 
 def make_trainer(job, folder):
-    model = load_model(folder, training=True)
+    model = Forward(load_model(folder, training=True), job.stage.micro_batch_tokens or 2048)
     if job.stage.kind == "dpo":
         return DpoTrainer(model, job, job.stage, dict.fromkeys(job.data.train, (-10.0, -12.0)))
     return (
@@ -55,7 +55,7 @@ def train(folder, base, kind="sft", rows=None, **settings):
 
 def curve(folder):
     return [
-        {key: value for key, value in line.items() if key != "seconds"}
+        {key: value for key, value in line.items() if key not in TIMINGS}
         for line in read_rows(folder / "out/metrics.jsonl")
     ]
 

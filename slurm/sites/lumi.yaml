@@ -20,7 +20,7 @@ unset: [NCCL_NET_GDR_LEVEL]  # PHB, which older guides advise, hangs jobs.
 
 slurm:
   # A GPU here is one GCD, half of an MI250X, and is billed as half a GPU.
-  node: {gpus: 8, cpus: 56, memory: 480, gpu_memory: 64, gpu_billing: 0.5}
+  node: {gpus: 8, cpus: 56, memory: 480, gpu_memory: 64, gpu_tflops: 191.5, gpu_billing: 0.5}
   partitions:
     standard-g: {time: 2d, nodes: 1024}
     small-g: {time: 3d, nodes: 4}

@@ -1,6 +1,7 @@
 import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -11,9 +12,10 @@ from posttrain.launch import submit
 from posttrain.launch.runtime import Runtime, expected_runtime
 from posttrain.launch.scripts import job_script, new_folders
 from posttrain.plan.checks import memory_floor
+from posttrain.plan.estimates import estimate
 from posttrain.plan.plan import reused
 from posttrain.recipe.load import load_recipe
-from posttrain.report.tables import planned_jobs_table, table
+from posttrain.report.tables import estimates_table, planned_jobs_table, table
 from posttrain.store.jobs import Job
 from posttrain.store.results import Store
 from posttrain.store.runs import Run
@@ -44,13 +46,16 @@ def plan(
     if scripts:
         _write_scripts(jobs, runtime.passing(judge.key_variable for judge in made.recipe.judges), run, scripts)
     kept, memory = reused(made, set(run.store.finished(made.steps))), memory_floor(made.recipe)
+    to_run = [step for step in made.wanted if step.id not in kept]
+    estimates = estimate(to_run, made.shape(run.store), where, run.store)
     unresolved = [f"{hub}@{revision}" for _, hub, revision in sorted(made.unresolved)]
     if as_json:
         steps = [
             step.model_dump(exclude={"settings"}) | {"id": step.id, "reused": step.id in kept} for step in made.wanted
         ]
         facts = {"name": made.recipe.name, "site": where.name, "workdir": where.workdir, "steps": steps}
-        more = {"warnings": made.warnings, "unresolved": unresolved, "memory_floor_gib": memory}
+        more: dict[str, Any] = {"warnings": made.warnings, "unresolved": unresolved, "memory_floor_gib": memory}
+        more |= {"estimates": list(map(asdict, estimates))}
         asked = [job.model_dump(exclude={"segments"}) | {"steps": [step.name for step in job.steps]} for job in jobs]
         print(json.dumps(facts | more | {"jobs": asked, "recipe": made.recipe.dump(exclude_none=True)}, indent=1))
         return
@@ -59,9 +64,8 @@ def plan(
     common.output.print(table(["step", "key", "action"], rows))
     if jobs:
         common.output.print(planned_jobs_table(jobs))
-    if memory:
-        sizes = ", ".join(f"{name} {size} GiB" for name, size in memory.items())
-        print(f"Memory before activations, over all devices: {sizes}.")
+    if estimates:
+        common.output.print(estimates_table(list(map(asdict, estimates))))
     if unresolved:
         print(f"Keys are provisional until `run` looks up the revision of {', '.join(unresolved)}.")
     for warning in made.warnings:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from lm_eval.api.model import LM
 from posttrain.chat.render import Renderer
 from posttrain.errors import InputError, StepError
 from posttrain.evaluate.prompts import ChatPrompt, Prompter
-from posttrain.model.forward import batches_by_length, score_tokens
+from posttrain.model.batches import batches_by_length
+from posttrain.model.forward import Forward
 from posttrain.model.generate import generate
 from posttrain.model.load import Model
 
@@ -37,14 +39,21 @@ class Engine(Prompter, LM):
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         self.check_fit(requests)
         sequences = [self._sequence(*request.args) for request in requests]
-        lengths = [len(sequence.ids) for sequence in sequences]
+        # The choices of one question share its prompt.
+        forward, alike = Forward(self.model, self.batch_tokens), defaultdict(list)
+        for index, request in enumerate(requests):
+            alike[request.args[0]].append(index)
+        trees = [tree for indices in alike.values() for tree in forward.trees([sequences[index] for index in indices])]
+        order = chain.from_iterable(alike.values())
+        members = [list(islice(order, len(tree.sequences))) for tree in trees]
         results: dict[int, tuple[float, bool]] = {}
-        for group in batches_by_length(lengths, self.batch_tokens):
-            counts = [sum(sequences[index].mask) for index in group]
-            logps, likeliest = score_tokens(self.model, [sequences[index] for index in group])
+        for group, _weight in forward.micro_batches(trees):
+            logps, _, likeliest, _ = forward.score([trees[place] for place in group])
             if not logps.isfinite().all():
                 raise StepError("The model gives log-probs that are not finite.")
-            for index, part, greedy in zip(group, logps.split(counts), likeliest.split(counts), strict=True):
+            indices = [index for place in group for index in members[place]]
+            counts = [count for place in group for count in trees[place].counts]
+            for index, part, greedy in zip(indices, logps.split(counts), likeliest.split(counts), strict=True):
                 results[index] = (part.sum().item(), bool(greedy.all()))
             self.progress(len(results), len(requests))
         return [results[index] for index in range(len(requests))]

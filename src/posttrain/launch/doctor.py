@@ -34,6 +34,7 @@ ENOUGH_GB, LEAST_GB = 200, 2
 ADVICE = {
     "devices": "Check the site's pass_env and exec_options, and that the driver supports this flavour.",
     "all-reduce": "Check the site's env (NCCL_SOCKET_IFNAME), and run again with --nodes 1 to rule out the network.",
+    "kernels": "Its log has the traceback. Try the other flavour.",
     "training": "Its log has the traceback.",
 }
 

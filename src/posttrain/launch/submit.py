@@ -10,7 +10,7 @@ from posttrain.launch import slurm
 from posttrain.launch.runtime import Runtime
 from posttrain.launch.scripts import job_script, new_folders
 from posttrain.plan import jobs as planning
-from posttrain.plan.checks import memory_floor
+from posttrain.plan.fit import check_fit
 from posttrain.plan.plan import Plan, reused
 from posttrain.store.jobs import Job, JobState
 from posttrain.store.runs import Run
@@ -25,7 +25,7 @@ def outstanding(plan: Plan, run: Run) -> list[Step]:
 
 def jobs_for(steps: list[Step], plan: Plan, runtime: Runtime, run: Run) -> list[Job]:
     assert runtime.site.cluster is not None
-    planning.check_memory(steps, memory_floor(plan.recipe), runtime.site.cluster)
+    check_fit(steps, plan.shape(run.store), runtime.site)
     specs = [runtime.spec(step, run) for step in steps]
     if specs and "smoke" in plan.mode:
         return [planning.single_job("all", specs, runtime.site)]

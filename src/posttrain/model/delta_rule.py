@@ -1,9 +1,15 @@
-"""The gated delta rule in portable PyTorch, for devices without flash-linear-attention.
+"""The gated delta rule over a packed row, in portable PyTorch. Time and memory are linear in its length.
 
-transformers' fallback inverts each chunk row by row and pads every input to 64 tokens. One triangular solve over
-unpadded chunks computes the same, much faster.
+All that stays within a chunk is computed for every chunk at once, and only the states pass from wave to wave. The
+backward pass is written out, which takes half the time and memory of autograd's.
 
-Shapes: B batch, H heads, C tokens of a chunk, K key size, V value size.
+In a chunk that starts from the state S, with G the running sum of g, and D[i, j] = exp(G[i] - G[j]) for j <= i:
+
+    u  = (I + strict(beta k k' * D))^-1 beta (v - exp(G) k S)     what each token writes
+    o  = exp(G) q S + (q k' * D) u
+    S' = exp(G[-1]) S + (D[-1] k)' u
+
+Shapes: T tokens, H heads, N chunks, C slots of a chunk, K key size, V value size.
 """
 
 from typing import Any
@@ -11,52 +17,126 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CHUNK = 64
+from posttrain.model.chunks import Chunks, cut_into_chunks
+from posttrain.model.row import Row
+from posttrain.model.tree import Segment
+
+# Beyond this the decay is far below fp32's precision, and smaller numbers make a CPU slow.
+LOWEST = -40.0
 
 
-def chunk_gated_delta_rule(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    **_: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """Takes and returns what the function of this name in flash-linear-attention does."""
-    dtype = query.dtype
-    with torch.autocast(query.device.type, enabled=False):
-        query, key, value, g, beta = (x.transpose(1, 2).float() for x in (query, key, value, g, beta))
-        if use_qk_l2norm_in_kernel:
-            query, key = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (query, key))
-        query = query * query.shape[-1] ** -0.5
-        state = None if initial_state is None else initial_state.float()
-        chunks = list(zip(*(x.split(CHUNK, dim=2) for x in (query, key, value, g, beta)), strict=True))
-        outputs = []
-        for index, (q, k, v, log_decay, strength) in enumerate(chunks):
-            keep_state = output_final_state or index + 1 < len(chunks)
-            output, state = _chunk(q, k, v, log_decay.cumsum(-1), strength[..., None], state, keep_state)
-            outputs.append(output)
-    return torch.cat(outputs, dim=2).transpose(1, 2).to(dtype), state
+def _to_chunks(x_TH: Tensor, chunks: Chunks) -> Tensor:
+    return x_TH.index_select(0, chunks.tokens).unflatten(0, (-1, chunks.size)).transpose(1, 2).float().contiguous()
 
 
-def _chunk(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, state: Tensor | None, keep_state: bool
-) -> tuple[Tensor, Tensor | None]:
-    # Above the diagonal the exponent is positive and may overflow, so it is cleared first.
-    decay_BHCC = (log_decay[..., :, None] - log_decay[..., None, :]).tril().exp().tril()
-    carried_BHC1 = log_decay.exp()[..., None]
-    if state is not None:
-        v = v - carried_BHC1 * (k @ state)
-    # Each token writes its value, less what the earlier writes already return for its key.
-    overlap_BHCC = strength * (k @ k.mT) * decay_BHCC
-    written_BHCV = torch.linalg.solve_triangular(overlap_BHCC, strength * v, upper=False, unitriangular=True)
-    output = (q @ k.mT * decay_BHCC) @ written_BHCV
-    if state is not None:
-        output = output + carried_BHC1 * (q @ state)
-    if not keep_state:
-        return output, None
-    added_BHKV = (k * decay_BHCC[..., -1, :, None]).mT @ written_BHCV
-    return output, added_BHKV if state is None else added_BHKV + state * carried_BHC1[..., -1:, :]
+def _to_tokens(x_NHC: Tensor, chunks: Chunks) -> Tensor:
+    heads, size = x_NHC.shape[1], chunks.size
+    first = chunks.slots // size * heads * size + chunks.slots % size
+    places = first[:, None] + size * torch.arange(heads, device=first.device)
+    return x_NHC.flatten(0, 2).index_select(0, places.flatten()).unflatten(0, (-1, heads))
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> Tensor:
+    total.flatten(0, 1).baddbmm_(left.flatten(0, 1), right.flatten(0, 1), alpha=sign)
+    return total
+
+
+def _dot(one: Tensor, other: Tensor) -> Tensor:
+    return torch.linalg.vecdot(one, other)[..., None]
+
+
+class _DeltaRule(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, chunks: Chunks, initial: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives the outputs, and the states after the last wave. Neither those nor `initial` carry a gradient."""
+        q, k, v, g, beta = (_to_chunks(x, chunks) for x in inputs)
+        g, beta = g * chunks.filled[:, None], (beta * chunks.filled[:, None])[..., None]
+        q_scale, k_scale = (
+            torch.linalg.vector_norm(x, dim=-1, keepdim=True).square().add(1e-6).rsqrt() for x in (q, k)
+        )
+        q, k = q.mul_(q_scale.mul_(q.shape[-1] ** -0.5)), k.mul_(k_scale)
+        total = g.cumsum(-1)
+        carried = total.clamp(min=LOWEST).exp()[..., None]
+        decay = (total[..., :, None] - total[..., None, :]).clamp_(LOWEST, 0).exp_().tril_()
+        identity = torch.eye(chunks.size, device=q.device).expand_as(decay)
+        overlap = (k @ k.mT).mul_(decay).mul_(beta)
+        inverse = torch.linalg.solve_triangular(overlap, identity, upper=False, unitriangular=True)
+        written, reading = inverse @ (beta * v), inverse @ (beta * carried * k)
+        leaving = decay[..., -1, :, None] * k
+
+        states = q.new_empty(*q.shape[:2], k.shape[-1], v.shape[-1])
+        after = 0 if initial is None else initial
+        for wave, source in zip(chunks.waves, [None, *chunks.sources], strict=True):
+            states[wave] = after if source is None else after[source]  # type: ignore[index]
+            _add_product(written[wave], reading[wave], states[wave], -1)
+            after = _add_product(states[wave] * carried[wave, :, -1:], leaving[wave].mT, written[wave])
+
+        attended = (q @ k.mT).mul_(decay)
+        output = _add_product((q @ states).mul_(carried), attended, written)
+        ctx.save_for_backward(
+            q, k, v, beta, q_scale, k_scale, carried, decay, inverse, reading, written, attended, states
+        )
+        ctx.chunks = chunks
+        ctx.mark_non_differentiable(after)
+        return _to_tokens(output, chunks), after  # type: ignore[return-value]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, beta, q_scale, k_scale, carried, decay, inverse, reading, written, attended, states = ctx.saved_tensors
+        chunks, remaining = ctx.chunks, decay[..., -1, :, None]
+        grad = _to_chunks(grad, chunks).mul_(chunks.filled[:, None, :, None])
+        d_written, d_after = _back_through_waves(
+            chunks, attended.mT @ grad, (carried * q).mT @ grad, remaining * k, reading, carried
+        )
+
+        d_residual = inverse.mT @ d_written
+        d_attended, d_overlap = (grad @ written.mT).mul_(decay), (d_residual @ written.mT).mul_(decay).tril_(-1)
+        dq = _add_product((grad @ states.mT).mul_(carried), d_attended, k)
+        # A key takes part as the reader of earlier writes, and as the address of its own.
+        as_reader = _add_product((d_residual @ states.mT).mul_(carried), d_overlap, k).neg_()
+        as_address = (written @ d_after.mT).mul_(remaining)
+        at_end = (as_address * k).sum((-1, -2)) + carried[..., -1, 0] * (states * d_after).sum((-1, -2))
+        _add_product(_add_product(as_address, d_attended.mT, q), d_overlap.mul_(beta).mT, k, -1)
+
+        along_q, read, addressed = _dot(dq, q), _dot(as_reader, k), _dot(as_address, k)
+        d_beta = _dot(d_residual, v) + read
+        d_total = (along_q + beta * read - addressed)[..., 0]
+        d_total[..., -1] += at_end
+        dq = dq.addcmul_(q, along_q, value=-q.shape[-1]).mul_(q_scale)
+        dk = as_address.addcmul_(as_reader, beta).addcmul_(k, beta * read + addressed, value=-1).mul_(k_scale)
+        gradients = (dq, dk, d_residual.mul_(beta), d_total.flip(-1).cumsum(-1).flip(-1), d_beta[..., 0])
+        return None, None, *(_to_tokens(gradient, chunks) for gradient in gradients)
+
+
+def _back_through_waves(
+    chunks: Chunks, d_written: Tensor, d_states: Tensor, leaving: Tensor, reading: Tensor, carried: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Completes the gradient of what is written, and gives that of the state after each chunk."""
+    d_after = torch.zeros_like(d_states)
+    for index, wave in reversed(list(enumerate(chunks.waves))):
+        _add_product(d_written[wave], leaving[wave], d_after[wave])
+        if index:
+            d_state = d_states[wave].addcmul_(d_after[wave], carried[wave, :, -1:])
+            _add_product(d_state, reading[wave].mT, d_written[wave], -1)
+            before, source = d_after[chunks.waves[index - 1]], chunks.sources[index - 1]
+            before[source].copy_(d_state) if isinstance(source, slice) else before.index_add_(0, source, d_state)
+    return d_written, d_after
+
+
+def packed_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, row: Row) -> Tensor:
+    """The tensors are [1, T, H, ...]. Queries and keys are normalised here."""
+    with torch.autocast(q.device.type, enabled=False):
+        chunks = row.plan(cut_into_chunks, k.shape[-1])
+        return _DeltaRule.apply(chunks, None, *(x.squeeze(0) for x in (q, k, v, g, beta)))[0][None].to(v.dtype)
+
+
+def batched_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None = None, **_: Any
+) -> tuple[Tensor, Tensor]:
+    """For padded batches and generation, called as transformers calls flash-linear-attention."""
+    batch, length = q.shape[:2]
+    row = Row([Segment(index * length, (index + 1) * length, -1, 0) for index in range(batch)], q.device)
+    with torch.autocast(q.device.type, enabled=False):
+        flat = (x.flatten(0, 1) for x in (q, k, v, g, beta))
+        output, final = _DeltaRule.apply(cut_into_chunks(row, k.shape[-1]), initial_state, *flat)
+    return output.unflatten(0, (batch, length)).to(v.dtype), final

@@ -22,8 +22,12 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not a JSON object: {error}") from None
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    return _read(folder / "config.json")
+
+
 def context_length(folder: Path) -> int | None:
-    config = _read(folder / "config.json")
+    config = read_config(folder)
     text = config.get("text_config", config)
     length = text.get("max_position_embeddings") or text.get("n_positions")
     return int(length) if length else None

@@ -1,95 +1,119 @@
 """The one forward pass: token ids in, log-probs of the scored tokens out."""
 
-from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from itertools import accumulate
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
 from posttrain.chat.render import Sequence
 from posttrain.errors import InputError, StepError
 from posttrain.model import ranks
+from posttrain.model.batches import packed_batches, padded_batches
+from posttrain.model.head import Scores, score_hidden
+from posttrain.model.hooks import row_arguments, why_not_packed
 from posttrain.model.load import Model, mixed_precision
-
-# Logits held at once. Qwen3.5 has 248,320 for every token.
-MAX_LOGITS = 2**26
-
-
-def batches_by_length(lengths: list[int], budget: int, widths: list[int] | None = None) -> Iterator[list[int]]:
-    """Indices in groups of similar length that fit the budget once padded. An item may be several rows wide."""
-    group: list[int] = []
-    rows = 0
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        width = widths[index] if widths else 1
-        if group and ((rows + width) * lengths[group[0]] > budget or 2 * lengths[index] < lengths[group[0]]):
-            yield group
-            group, rows = [], 0
-        group.append(index)
-        rows += width
-    if group:
-        yield group
+from posttrain.model.row import Row
+from posttrain.model.shape import Work
+from posttrain.model.tree import Tree, trees_within
 
 
-def micro_batches(lengths: list[int], budget: int, widths: list[int] | None = None) -> list[tuple[list[int], int]]:
-    """This rank's share of a batch, as groups of indices, each with a weight of 1 or 0.
+class Forward:
+    """How a model is run. Nothing here changes a result, apart from rounding."""
 
-    Sharded ranks must make the same number of passes, so one that has run out repeats an item with weight 0.
-    """
-    by_length = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    shares = []
-    for first in range(ranks.world_size()):
-        dealt = by_length[first :: ranks.world_size()]
-        groups = batches_by_length([lengths[i] for i in dealt], budget, widths and [widths[i] for i in dealt])
-        shares.append([([dealt[position] for position in group], 1) for group in groups])
-    own = shares[ranks.rank()]
-    return own + [(by_length[-1:], 0)] * (max(map(len, shares)) - len(own))
+    def __init__(self, model: Model, budget: int = 4096, pack: bool = True, offload: bool = False) -> None:
+        self.model, self.budget, self.offload = model, budget, offload
+        self.packed = pack and why_not_packed(model) is None
+        self.work = Work()
+        """What this rank has computed."""
+
+    def trees(self, sequences: list[Sequence]) -> list[Tree]:
+        """For sequences that begin alike, and need not be in one pass."""
+        return trees_within(sequences, self.budget) if self.packed else [Tree([each]) for each in sequences]
+
+    def micro_batches(self, trees: list[Tree]) -> list[tuple[list[int], int]]:
+        """This rank's share of a batch, as groups of indices, each with a weight of 1 or 0.
+
+        Sharded ranks must make the same number of passes, so one that has run out repeats a tree with weight 0.
+        """
+        if self.packed:
+            shares = packed_batches(list(map(len, trees)), self.budget, ranks.world_size())
+        else:
+            lengths, widths = [tree.longest + 1 for tree in trees], [len(tree.sequences) for tree in trees]
+            shares = padded_batches(lengths, widths, self.budget, ranks.world_size())
+        own, smallest = shares[ranks.rank()], sorted(range(len(trees)), key=lambda index: len(trees[index]))[:1]
+        return [(group, 1) for group in own] + [(smallest, 0)] * (max(map(len, shares)) - len(own))
+
+    def score(
+        self, trees: list[Tree], temperature: float = 1, weights: list[float] | None = None, z_weight: float = 0
+    ) -> Scores:
+        """Every token that a mask selects, in the order of the sequences.
+
+        Where a loss is a weighted sum of log-probs, give each sequence's weight and use the total: that is faster.
+        """
+        device = self.model.device
+        counts = [count for tree in trees for count in tree.counts]
+        each = None if weights is None else torch.as_tensor(np.repeat(weights, counts), dtype=torch.float32).to(device)
+        targets = torch.as_tensor(np.concatenate([tree.targets for tree in trees]), device=device)
+        inputs, places = (_packed if self.packed else _padded)(trees, device)
+        self.work = sum(map(self._work, trees), self.work)
+        run = getattr(self.model, "score_sharded", None) or partial(score_inputs, self.model)
+        return Scores(*run(inputs, places, self.offload, targets, temperature, each, z_weight))
+
+    def _work(self, tree: Tree) -> Work:
+        runs = [(segment.position, segment.end - segment.start) for segment in tree.segments]
+        runs = runs if self.packed else [(0, len(sequence.ids) - 1) for sequence in tree.sequences]
+        pairs = sum(length * (before + (length + 1) / 2) for before, length in runs)
+        return Work(sum(length for _, length in runs), len(tree.targets), pairs)
+
+
+def _packed(trees: list[Tree], device: torch.device) -> tuple[dict[str, object], Tensor]:
+    row = Row.of(trees, device)
+    starts = accumulate(map(len, trees), initial=0)
+    places = np.concatenate([tree.scored + start for tree, start in zip(trees, starts, strict=False)])
+    ids = row.tensor(np.concatenate([tree.ids for tree in trees]))
+    return {"input_ids": ids[None], **row_arguments(row)}, row.tensor(places)
+
+
+def _padded(trees: list[Tree], device: torch.device) -> tuple[dict[str, object], Tensor]:
+    """Padding goes on the right, where no causal layer can see it. That needs no mask."""
+    sequences = [sequence for tree in trees for sequence in tree.sequences]
+    ids = pad_sequence([torch.tensor(sequence.ids[:-1]) for sequence in sequences], batch_first=True)
+    mask = pad_sequence([torch.tensor(sequence.mask[1:]) for sequence in sequences], batch_first=True)
+    return {"input_ids": ids.to(device)}, mask.flatten().nonzero()[:, 0].to(device)
+
+
+def score_inputs(
+    model: Model, inputs: dict[str, object], places: Tensor, offload: bool, *options: Any
+) -> tuple[Tensor, ...]:
+    # Under gradient checkpointing, what is saved is each layer's input.
+    saving = torch.autograd.graph.save_on_cpu(pin_memory=not places.is_cpu) if offload else nullcontext()
+    with mixed_precision(keep_casts=False), saving:
+        hidden = model.get_decoder()(**inputs, use_cache=False).last_hidden_state
+    return tuple(score_hidden(model.get_output_embeddings(), hidden.flatten(0, 1).index_select(0, places), *options))
 
 
 def token_logps(model: Model, sequences: list[Sequence], temperature: float = 1) -> list[Tensor]:
-    """For each sequence, the fp32 log-prob of every token that its mask selects."""
-    return list(score_tokens(model, sequences, temperature)[0].split(_scored_counts(sequences)))
-
-
-def _scored_counts(sequences: list[Sequence]) -> list[int]:
-    return [sum(sequence.mask[1:]) for sequence in sequences]
-
-
-def score_tokens(model: Model, sequences: list[Sequence], temperature: float = 1) -> tuple[Tensor, Tensor]:
-    """The log-prob of every selected token in one flat tensor, and whether each was the likeliest."""
-    # Padding goes on the right, where no causal layer can see it. That needs no mask, and is exact for recurrent
-    # layers too.
-    ids = pad_sequence([torch.tensor(sequence.ids) for sequence in sequences], batch_first=True).to(model.device)
-    mask = pad_sequence([torch.tensor(sequence.mask) for sequence in sequences], batch_first=True).to(model.device)
-    if hasattr(model, "score_sharded"):
-        return model.score_sharded(ids, mask, temperature)
-    return score_padded(model, ids, mask, temperature)
-
-
-def score_padded(model: Model, ids: Tensor, mask: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    head = model.get_output_embeddings()
-
-    def project(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits = head(hidden).float() / temperature
-        return -torch.nn.functional.cross_entropy(logits, targets, reduction="none"), logits.argmax(-1) == targets
-
-    with mixed_precision():
-        hidden = model.get_decoder()(input_ids=ids[:, :-1], use_cache=False).last_hidden_state[mask[:, 1:]]
-        size = max(1, MAX_LOGITS // model.config.get_text_config().vocab_size)
-        chunks = list(zip(hidden.split(size), ids[:, 1:][mask[:, 1:]].split(size), strict=True))
-        recompute = len(chunks) > 1 and torch.is_grad_enabled()
-        parts = [checkpoint(project, *chunk, use_reentrant=False) if recompute else project(*chunk) for chunk in chunks]
-    return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+    """For each sequence, the fp32 log-prob of every token that its mask selects, from one pass."""
+    tree = Tree(sequences)
+    return list(Forward(model).score([tree], temperature).logps.split(tree.counts))
 
 
 @torch.no_grad()
 def check_forward(model: Model) -> None:
     """Refuse a model whose own forward pass does more than decoder and head, such as scaling its logits."""
-    ids = torch.arange(1, 9, device=model.device)
+    rows = [[1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 9, 10, 11, 12, 13, 14], [15, 16, 17, 18, 19, 20, 21, 22]]
+    ids = torch.tensor(rows, device=model.device)
     with mixed_precision():
-        own = model(input_ids=ids[None, :-1], use_cache=False).logits[0].float().log_softmax(-1)
+        own = model(input_ids=ids[:, :-1], use_cache=False).logits.float().log_softmax(-1)
     if not own.isfinite().all():
         raise StepError("The model gives log-probs that are not finite.")
-    ours = token_logps(model, [Sequence.of(ids[:1].tolist(), ids[1:].tolist())])[0]
-    if (ours - own.gather(1, ids[1:, None])[:, 0]).abs().max() > (1e-3 if model.device.type == "cpu" else 0.1):
+    ours = torch.stack(token_logps(model, [Sequence.of(row[:1], row[1:]) for row in rows]))
+    # In bf16, the log-prob of an unlikely token is good to about 0.1.
+    gaps = (ours - own.gather(2, ids[:, 1:, None])[..., 0]).abs()
+    if gaps.max() > 1e-3 if gaps.is_cpu else gaps.mean() > 0.2:
         raise InputError(f"{type(model).__name__} transforms its logits, which posttrain does not support.")

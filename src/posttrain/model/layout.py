@@ -35,6 +35,19 @@ def check_same_tensors(folder: Path, base: Path) -> None:
         raise StepError(f"{len(wrong)} tensors are missing, extra or of another shape than the base's: {wrong[:5]}")
 
 
+def with_single_experts(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Adds a view of each expert. transformers stacks them as it loads, and many checkpoints store them apart."""
+    views = dict(weights)
+    for name, stacked in weights.items():
+        owner, _, kind = name.rpartition(".")
+        if owner.endswith(".experts") and kind in ("gate_up_proj", "down_proj"):
+            parts = ["down_proj"] if kind == "down_proj" else ["gate_proj", "up_proj"]
+            for index, expert in enumerate(stacked.detach()):
+                own = zip(parts, expert.chunk(len(parts)), strict=True)
+                views |= {f"{owner}.{index}.{part}.weight": view for part, view in own}
+    return views
+
+
 def stored_names(stored: Iterable[str], loaded: Iterable[str], prefix: str) -> dict[str, str]:
     """The name in the loaded model of each stored tensor that it has."""
     loaded = set(loaded)
@@ -52,7 +65,7 @@ def save_like(parent: Path, weights: Mapping[str, torch.Tensor], prefix: str, ou
     out.mkdir(parents=True)
     for path in side_files(parent):
         shutil.copyfile(path, out / path.name)
-    changed = 0
+    changed, weights = 0, with_single_experts(weights)
     for path in weight_files(parent):
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

@@ -10,8 +10,8 @@ from transformers.initialization import no_init_weights
 
 from posttrain.errors import InputError
 from posttrain.model import ranks
-from posttrain.model.delta_rule import chunk_gated_delta_rule
-from posttrain.model.layout import stored_names, tensor_list
+from posttrain.model.hooks import Kernels, install
+from posttrain.model.layout import stored_names, tensor_list, with_single_experts
 
 Model = Any
 """A causal language model of transformers, perhaps wrapped by PEFT."""
@@ -21,9 +21,9 @@ def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def mixed_precision() -> AbstractContextManager[Any]:
-    """bf16 arithmetic on a GPU, whatever the weights' type."""
-    return torch.autocast(device().type, torch.bfloat16, enabled=device().type == "cuda")
+def mixed_precision(keep_casts: bool = True) -> AbstractContextManager[Any]:
+    """bf16 arithmetic on a GPU, whatever the weights' type. Kept casts are a whole unsharded copy of the model."""
+    return torch.autocast(device().type, torch.bfloat16, enabled=device().type == "cuda", cache_enabled=keep_casts)
 
 
 def load_model(folder: Path, training: bool = False) -> Model:
@@ -41,7 +41,7 @@ def load_model(folder: Path, training: bool = False) -> Model:
         raise InputError(f"transformers cannot load the model in {folder}: {error}") from None
     # A base's own sampling settings would otherwise leak into rollouts and scores.
     model.generation_config = GenerationConfig()
-    use_portable_kernels(model)
+    install(model, Kernels())
     return model.to(device()) if ranks.world_size() == 1 else model
 
 
@@ -66,16 +66,10 @@ def _without_weights(config: Any, dtype: torch.dtype) -> Model:
 
 def _check_savable(model: Model, stored: dict[str, Any], folder: Path) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    saved = {id(parameters[name]) for name in stored_names(stored, parameters, model.base_model_prefix).values()}
-    if lost := [name for name, parameter in parameters.items() if id(parameter) not in saved]:
+    views = with_single_experts(parameters)
+    saved = {views[name].data_ptr() for name in stored_names(stored, views, model.base_model_prefix).values()}
+    if lost := [name for name, parameter in parameters.items() if parameter.data_ptr() not in saved]:
         raise InputError(
             f"transformers rearranges the tensors of {folder} as it loads them ({lost[0]}), so they could not be "
             "saved in the same layout. This architecture is not supported."
         )
-
-
-def use_portable_kernels(model: Model) -> None:
-    for module in model.modules():
-        kernel = getattr(module, "chunk_gated_delta_rule", None)
-        if kernel is not None and kernel.__module__.startswith("transformers."):
-            module.chunk_gated_delta_rule = chunk_gated_delta_rule

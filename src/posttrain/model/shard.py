@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from posttrain.model import ranks
-from posttrain.model.forward import score_padded
+from posttrain.model.forward import score_inputs
 from posttrain.model.load import Model, device
 
 
@@ -28,7 +28,7 @@ def shard(model: Model) -> None:
         for name, parameter in model.named_parameters():
             parameter.copy_(distribute_tensor(whole.pop(name).to(device()), mesh, parameter.placements))
     # Our forward pass calls the decoder and the head itself, so FSDP must be told where it begins.
-    model.score_sharded = partial(score_padded, model)
+    model.score_sharded = partial(score_inputs, model)
     register_fsdp_forward_method(model, "score_sharded")
 
 

@@ -1,61 +1,36 @@
 """What can be known to be wrong, or doubtful, without the model's weights or the network."""
 
-from dataclasses import dataclass
-from pathlib import Path
-
 from posttrain.data import toy
-from posttrain.data.locate import JSON, TABLES, find_files
+from posttrain.data.locate import JSON, TABLES, find_files, other_splits
 from posttrain.data.read import read_local
 from posttrain.data.sift import Sieve
 from posttrain.data.where import keeps
 from posttrain.errors import InputError
-from posttrain.model.folder import context_length
+from posttrain.plan.models import context_of, shape_of
 from posttrain.recipe.common import RowKind
 from posttrain.recipe.evaluation import Eval, NeedleTask, PreferenceTask, StockTask
-from posttrain.recipe.schema import Recipe, TinyBase
+from posttrain.recipe.schema import Recipe
 from posttrain.recipe.source import Source
 from posttrain.recipe.stages import STAGE_KINDS, Stage
 from posttrain.store.results import Manifest
 from posttrain.store.spec import Step
 
-
-@dataclass(frozen=True)
-class Shape:
-    context: int | None = None
-    parameters: int | None = None
-
-
-# For planning before the model is fetched. The steps read its config.
-KNOWN = {
-    "Qwen/Qwen3.5-0.8B-Base": Shape(262_144, 752_393_024),
-    "Qwen/Qwen3.5-2B-Base": Shape(262_144, 1_881_825_088),
-    "Qwen/Qwen3.5-9B-Base": Shape(262_144, 8_953_803_264),
-    "HuggingFaceTB/SmolLM2-135M": Shape(8192, 134_515_008),
-}
 # A plan answers within a second, so it counts the rows of small files only.
 COUNT_BELOW = 8 * 2**20
 
 
-def shape_of(recipe: Recipe) -> Shape:
-    if isinstance(recipe.model, TinyBase):
-        return Shape(TinyBase.context)
-    if recipe.model.startswith("/"):
-        return Shape(context_length(Path(recipe.model)))
-    return KNOWN.get(recipe.model.partition("@")[0], Shape())
-
-
 def check(recipe: Recipe) -> None:
-    context = shape_of(recipe).context
+    context = context_of(recipe)
     for name, stage in recipe.stages.items():
         if fault := stage.length_fault(context):
             raise InputError(f"stages.{name}: {fault}")
-        counts = [_count_rows(source, stage.rows) for source in stage.data]
+        counts = [count_rows(source, stage.rows) for source in stage.data]
         if None not in counts:
             total = sum(filter(None, counts))
             check_batch(name, stage, total - min(total, stage.validation_rows(total)))
     for name, task in [*recipe.eval.tasks.items(), *recipe.eval.release.items()]:
         for source in [] if isinstance(task, StockTask) else task.data or []:
-            _count_rows(source, "preference" if isinstance(task, PreferenceTask) else "prompts")
+            count_rows(source, "preference" if isinstance(task, PreferenceTask) else "prompts")
         if isinstance(task, NeedleTask) and context and max(task.lengths or [0]) > context:
             raise InputError(f"The task {name} asks for {task.lengths} tokens, and the model's context is {context}.")
 
@@ -75,7 +50,7 @@ def check_prepared(step: Step, manifest: Manifest) -> None:
         check_batch(step.stage, STAGE_KINDS[stage["kind"]].model_validate(stage), manifest.result["train"])
 
 
-def _count_rows(source: Source, kind: RowKind) -> int | None:
+def count_rows(source: Source, kind: RowKind) -> int | None:
     """At most how many rows a source gives, where that is quick to tell. Data of the wrong kind is refused."""
     if source.generated:
         return min(toy.SETS[source.generated][0], source.limit or 2**32)
@@ -96,14 +71,12 @@ def warnings_for(recipe: Recipe) -> list[str]:
     for name, stage in recipe.stages.items():
         if stage.rate > 1e-2:
             found.append(f"{name}: a learning rate of {stage.rate:g} will probably wreck the model.")
-        if stage.pack:
-            found.append(f"{name}: batches are padded, not packed, whatever `pack` says. The result is the same.")
+        found += filter(None, (other_splits(source.path, source.split) for source in stage.data if source.path))
     return found
 
 
 def memory_floor(recipe: Recipe) -> dict[str, float]:
     """GiB that each stage holds before any activation: fp32 weights, and gradients and Adam's moments if all train."""
-    parameters = shape_of(recipe).parameters
-    if parameters is None:
+    if (shape := shape_of(recipe)) is None:
         return {}
-    return {name: round((4 if s.lora else 16) * parameters / 2**30, 1) for name, s in recipe.stages.items()}
+    return {name: round((4 if s.lora else 16) * shape.parameters / 2**30, 1) for name, s in recipe.stages.items()}

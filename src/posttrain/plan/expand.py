@@ -19,7 +19,7 @@ from posttrain.recipe.stages import Dpo, Grpo, Stage
 from posttrain.store.spec import REVISIONS, Step
 
 # Which of a stage's settings each of its steps is keyed by. Training is keyed by all but the first set.
-SPEED_ONLY = {"save_every", "micro_batch_tokens", "gradient_checkpointing", "pack", "resources"}
+SPEED_ONLY = {"save_every", "micro_batch_tokens", "gradient_checkpointing", "offload_activations", "pack", "resources"}
 PREPARING = {
     *("kind", "max_length", "max_too_long", "max_dropped", "max_removed", "deduplicate", "validation"),
     *("max_new_tokens", "thinking"),
@@ -202,7 +202,8 @@ class Expansion:
         }
         identity = {
             name: [_chosen(task, exclude={"data", "reward", "tolerance", "min"}), _selection(task.data)]
-            + [reward.identity() for reward in _rewards(task)]
+            # Here a time-out is stored as a gap, which more time should be able to fill.
+            + [[reward.identity(), reward.kind == "judge" or reward.timeout] for reward in _rewards(task)]
             for name, task in tasks.items()
         }
         return stock | {"items": self._add(f"{group}.prepare", "prepare_eval", settings, identity, inputs | stock)}

@@ -1,6 +1,5 @@
 """Steps as Slurm jobs: which share one, and what each asks for."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -45,17 +44,6 @@ def check_limits(name: str, placement: Placement, slurm: Slurm) -> None:
             f"{name} asks for {placement.time}, and {partition} allows {limits.time}. "
             "Ask for less: training that needs longer saves and queues again by itself."
         )
-
-
-def check_memory(steps: Iterable[Step], floors: dict[str, float], slurm: Slurm) -> None:
-    for step in steps:
-        if step.name.endswith(".train") and step.stage in floors and slurm.node.gpu_memory and slurm.node.gpus:
-            placement = place(step, slurm)
-            if floors[step.stage] > (room := placement.nodes * placement.gpus * slurm.node.gpu_memory):
-                raise InputError(
-                    f"stages.{step.stage} needs {floors[step.stage]} GiB before any activation, and its GPUs have "
-                    f"{room:g}. Use `lora`, or for SFT and DPO more resources.nodes."
-                )
 
 
 def _segments(specs: list[Spec], slurm: Slurm) -> list[Segment]:

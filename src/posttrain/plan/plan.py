@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from posttrain.errors import InputError, suggest
+from posttrain.model.shape import Shape
 from posttrain.plan import checks
 from posttrain.plan.expand import Expansion
+from posttrain.plan.models import shape_of
 from posttrain.plan.sources import Identities, Repository
 from posttrain.recipe.schema import BASE, Recipe
 from posttrain.recipe.stages import STAGE_KINDS
@@ -30,6 +32,11 @@ class Plan:
     pins: dict[str, str]
     mode: dict[str, Any]
     """`smoke` or `dev`, which keep results apart from those of ordinary runs."""
+
+    def shape(self, store: Store) -> Shape | None:
+        """Of the base, which for an unknown one needs its fetch."""
+        base = next(step for step in self.steps if step.name in ("base.fetch", "base.pretrain"))
+        return shape_of(self.recipe, store.folder(base.id) / "model")
 
 
 def make_plan(

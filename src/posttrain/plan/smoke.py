@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from posttrain.plan.checks import shape_of
+from posttrain.plan.models import shape_of
 from posttrain.recipe.schema import Recipe, TinyBase
 from posttrain.store.results import Store
 from posttrain.store.runs import Run
@@ -40,7 +40,7 @@ def _checksums(images: dict[str, Image]) -> dict[str, str]:
 
 
 def smoke_warning(recipe: Recipe, store: Store, site: str, images: dict[str, Image]) -> str | None:
-    if isinstance(recipe.model, TinyBase) or (shape_of(recipe).parameters or LARGE) < LARGE:
+    if isinstance(recipe.model, TinyBase) or ((shape := shape_of(recipe)) and shape.parameters < LARGE):
         return None
     for path in store.workdir.glob(f"runs/*{SUFFIX}/run.lock"):
         lock = Run(store, path.parent.name).read_lock()

@@ -41,6 +41,8 @@ class Node(Settings):
     memory: Count
     gpu_memory: Positive | None = None
     """GiB on each GPU."""
+    gpu_tflops: Positive | None = None
+    """The bf16 peak of each, for estimates."""
     gpu_billing: Number = 1
     """GPU-hours billed for an hour on one of them."""
 

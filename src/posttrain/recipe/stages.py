@@ -110,15 +110,19 @@ class Stage(Settings):
 
     # These change speed and memory, never the result.
     save_every: Count = 100
-    micro_batch_tokens: Count = 4096
+    micro_batch_tokens: Count | None = None
+    """By default, chosen to fit the device."""
     gradient_checkpointing: bool = True
-    pack: bool = False
+    offload_activations: bool = False
+    pack: bool = True
     resources: Resources = Field(default_factory=Resources)
 
     @model_validator(mode="after")
     def _one_duration(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
+        if self.offload_activations and not self.gradient_checkpointing:
+            raise ValueError("offload_activations moves what gradient_checkpointing keeps, so it needs that on")
         return self
 
     @property
@@ -150,6 +154,9 @@ class Sft(Stage):
     rows = "sft"
     default_rate = 1e-5
 
+    z_loss: Number = 0
+    """Adds this much of the mean squared log-normaliser, which keeps the logits from drifting."""
+
 
 class Dpo(Stage):
     rows = "preference"
@@ -162,6 +169,7 @@ class Dpo(Stage):
     """SimPO's target margin."""
     sft_weight: Number = 0
     """Adds SFT's loss on the chosen replies, which keeps them from becoming less likely too."""
+    z_loss: Number = 0
 
     @model_validator(mode="after")
     def _margin_is_for_simpo(self) -> Self:

@@ -7,7 +7,8 @@ from posttrain.store.jobs import JobState
 
 SIGNS = {
     r"(HIP|CUDA) out of memory|OutOfMemoryError": (
-        "out of GPU memory. Lower micro_batch_tokens, eval.batch_tokens or max_length, or raise resources.nodes"
+        "out of GPU memory. Lower micro_batch_tokens, eval.batch_tokens or max_length, set offload_activations, "
+        "or raise resources.nodes"
     ),
     r"OUT_OF_MEMORY|oom[-_]kill|MemoryError|Cannot allocate memory": (
         "out of memory on the node. Ask for more memory or more devices; files in /tmp count too"

@@ -74,3 +74,19 @@ def planned_jobs_table(jobs: list[Job]) -> Table:
         for job in jobs
     ]
     return table(["job", "partition", "nodes", "GPUs a node", "time limit", "GPU-hours an hour"], rows)
+
+
+def estimates_table(estimates: list[dict[str, Any]]) -> Table:
+    def shown(value: float | None) -> str:
+        return "?" if value is None else f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.2g}"
+
+    figures = {
+        "devices": "devices",
+        "micro_batch_tokens": "token budget",
+        "peak_memory_gib": "GiB on each",
+        "steps": "steps",
+        "seconds_per_step": "s a step",
+        "hours": "hours",
+    } | ({"gpu_hours": "GPU-hours"} if any(each["gpu_hours"] for each in estimates) else {})
+    rows = [[each["stage"], *(shown(each[key]) for key in figures), each["basis"]] for each in estimates]
+    return table(["estimate", *figures.values(), "time from"], rows, "Training alone: evaluation is not counted.")

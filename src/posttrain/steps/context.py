@@ -57,5 +57,6 @@ class Context:
         return bool(self.spec and self.spec.allocation and Path(self.spec.allocation.stop_file).exists())
 
     def warn(self, message: str) -> None:
-        print(f"Warning: {message}")
-        self.warnings.append(message)
+        if message not in self.warnings:
+            print(f"Warning: {message}")
+            self.warnings.append(message)

@@ -1,20 +1,22 @@
-"""Whether this install computes rightly on these nodes: the devices, an all-reduce, and a training step."""
+"""Whether this install computes rightly on these nodes: devices, all-reduce, kernels and a training step."""
 
 import math
 import time
 
 import torch
+from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 
 from posttrain.chat.render import Renderer, Sequence
 from posttrain.data import toy
 from posttrain.data.examples import Example, Prepared, write_examples, write_split
 from posttrain.errors import StepError
 from posttrain.model import ranks
+from posttrain.model.kernels import choose_kernels
 from posttrain.model.load import device, mixed_precision
 from posttrain.model.tiny import write_random_base
 from posttrain.recipe.stages import Sft
 from posttrain.steps.context import Context, Result
-from posttrain.steps.models import open_model
+from posttrain.steps.models import open_forward
 from posttrain.steps.sharded import check_all_reduce, run_sharded
 from posttrain.train import metrics
 from posttrain.train.base import Job
@@ -38,13 +40,14 @@ def _passed(context: Context, check: str, detail: str) -> Result:
     checks = (context.work.noted("checks") or {}) | {check: detail}
     if ranks.is_first():
         context.work.note("checks", checks)
-        context.progress(len(checks), 3, check)
+        context.progress(len(checks), 4, check)
     return checks
 
 
 def _check(context: Context) -> Result:
     _passed(context, "all-reduce", _all_reduce() if ranks.world_size() > 1 else "skipped, as there is one device")
     _check_arithmetic()
+    _passed(context, "kernels", _kernels(context))
     first, second = _train(context)
     if not (math.isfinite(first) and second < first):
         raise StepError(f"A training step took the loss from {first} to {second}, and should have lowered it.")
@@ -67,6 +70,18 @@ def _check_arithmetic() -> None:
         raise StepError(f"Rank {ranks.rank()} multiplies matrices wrongly.")
 
 
+def _kernels(context: Context) -> str:
+    """At the head sizes of the real Qwen3.5, on which it depends whether a kernel is right."""
+    kinds = ["linear_attention", "full_attention"]
+    config = Qwen3_5TextConfig(vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=2, layer_types=kinds)
+    with torch.device("meta"):
+        model = Qwen3_5ForCausalLM(config)
+    paths, faults = choose_kernels(model, device())
+    for fault in faults:
+        context.warn(fault)
+    return "outputs and gradients equal fp32's: " + ", ".join(f"{name} {path}" for name, path in paths.items())
+
+
 def _train(context: Context) -> list[float]:
     """Two steps of the real trainer on one batch, with a checkpoint and a saved model."""
     scratch, folder = context.work.scratch, context.work.scratch / "base"
@@ -79,5 +94,5 @@ def _train(context: Context) -> list[float]:
     settings = {"batch_size": BATCH, "steps": 2, "save_every": 1, "learning_rate": 1e-3}
     stage = Sft.model_validate(settings | {"kind": "sft", "data": [{"generated": "sft"}]})
     job = Job(stage, 0, Prepared(scratch, scratch / "examples.arrow"), Renderer(folder), scratch, context.progress)
-    fit(SftTrainer(open_model(context, folder, training=True), job), folder, scratch / "trained")
+    fit(SftTrainer(open_forward(context, folder, stage)[0], job), folder, scratch / "trained")
     return ranks.gather([line["loss"] for line in metrics.read(job.metrics)] if ranks.is_first() else [])[0]

@@ -20,7 +20,7 @@ from posttrain.store.spec import FORMAT
 
 
 def run(context: Context) -> Result:
-    model = open_model(context, context.model)
+    model, kernels = open_model(context, context.model)
     check_forward(model)
     engine = Engine(model, Renderer(context.model), context_length(context.model), context.settings["batch_tokens"])
     prepared = read_json(context.inputs["items"] / ITEMS)
@@ -47,7 +47,10 @@ def run(context: Context) -> Result:
         elif entry["task"]["kind"] == "stop" and not is_base and scores[name]["mean"] < 0.5:
             context.warn(f"Only {scores[name]['mean']:.0%} of the replies in {name} ended by themselves.")
     write_json(context.out / EVAL, {"format": FORMAT, "scores": scores})
-    return {"scores": {name: score | {"items": len(score["items"])} for name, score in scores.items()}}
+    return {
+        "kernels": kernels,
+        "scores": {name: score | {"items": len(score["items"])} for name, score in scores.items()},
+    }
 
 
 def _best(context: Context, engine: Engine, name: str, entry: dict[str, Any]) -> driver.Score:

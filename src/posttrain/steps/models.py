@@ -5,11 +5,15 @@ from pathlib import Path
 import torch
 
 from posttrain.errors import StepError
-from posttrain.model.kernels import drop_faulty_kernels
+from posttrain.model import memory, ranks
+from posttrain.model.forward import Forward
+from posttrain.model.hooks import PORTABLE, why_not_packed
+from posttrain.model.kernels import choose_kernels
 from posttrain.model.load import Model, device, load_model
-from posttrain.steps.context import Context
-
-DRIVERS = (Path("/dev/kfd"), Path("/dev/nvidiactl"))
+from posttrain.model.memory import CPU_BUDGET, DRIVERS, Devices
+from posttrain.model.shape import Shape
+from posttrain.recipe.stages import Stage
+from posttrain.steps.context import Context, Result
 
 
 def require_gpus(paid_for: int) -> None:
@@ -23,8 +27,27 @@ def require_gpus(paid_for: int) -> None:
         )
 
 
-def open_model(context: Context, folder: Path, training: bool = False) -> Model:
+def open_model(context: Context, folder: Path, training: bool = False) -> tuple[Model, dict[str, str]]:
+    """With the path that each kernel takes."""
     model = load_model(folder, training)
-    for fault in drop_faulty_kernels(model, device()):
+    kernels, faults = choose_kernels(model, device())
+    for fault in faults:
         context.warn(fault)
-    return model
+    return model, kernels
+
+
+def open_forward(context: Context, folder: Path, stage: Stage) -> tuple[Forward, Result]:
+    """A model to train, and for the manifest, how it will be run."""
+    model, kernels = open_model(context, folder, training=True)
+    if stage.pack and (fault := why_not_packed(model)):
+        context.warn(f"Batches are padded, not packed, which is slower: {fault}.")
+    shape, budget, predicted = Shape.of(model.config.to_dict()), stage.micro_batch_tokens or CPU_BUDGET, None
+    if shape:
+        gpu = device().type == "cuda"
+        size = min(ranks.gather(torch.cuda.get_device_properties(device()).total_memory)) if gpu else None
+        devices = Devices(ranks.world_size(), gpu, size, compiled=gpu and PORTABLE not in kernels.values())
+        budget, predicted = memory.fit(shape, stage, devices)
+    forward = Forward(model, budget, stage.pack, stage.offload_activations)
+    figures = {"micro_batch_tokens": budget, "predicted_memory_gib": predicted and round(predicted / 2**30, 2)}
+    print(f"Kernels: {kernels}. {'Packed' if forward.packed else 'Padded'} to {budget} tokens.")
+    return forward, {"kernels": kernels, "packed": forward.packed} | figures

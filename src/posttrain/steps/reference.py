@@ -11,7 +11,7 @@ from posttrain.files import read_json, write_json
 from posttrain.model import ranks
 from posttrain.model.shard import shard
 from posttrain.steps.context import Context, Result
-from posttrain.steps.models import open_model
+from posttrain.steps.models import open_forward
 from posttrain.steps.sharded import open_prepared, run_sharded
 from posttrain.train.dpo import Reference, pair_logps
 from posttrain.train.order import Order
@@ -29,14 +29,14 @@ def _compute(context: Context) -> Result:
     order = Order(data.train, context.stage, context.settings["seed"])
     needed = sorted({example for step in range(len(order)) for example in order[step]} | set(data.validation))
     # Loaded as training loads it, so that the first margins are zero.
-    model = open_model(context, context.model, training=True).eval()
-    shard(model)
+    forward, how = open_forward(context, context.model, context.stage)
+    shard(forward.model.eval())
     parts = {start: context.work.scratch / f"from-{start}.json" for start in range(0, len(needed), PAIRS_PER_SAVE)}
     for start in ranks.gather([start for start, path in parts.items() if not path.exists()])[0]:
         pairs = [data[example] for example in needed[start : start + PAIRS_PER_SAVE]]
         own: dict[int, list[float]] = {}
         with torch.no_grad():
-            for group, weight, logps, _ in pair_logps(model, pairs, context.stage.micro_batch_tokens):
+            for group, weight, logps, *_ in pair_logps(forward, pairs):
                 if not torch.isfinite(logps).all():
                     raise StepError("The parent model gives log-probs that are not finite.")
                 own |= dict(zip(group, logps.tolist(), strict=True)) if weight else {}
@@ -47,7 +47,7 @@ def _compute(context: Context) -> Result:
     if ranks.is_first():
         chosen, rejected = zip(*(row for path in parts.values() for row in read_json(path)), strict=True)
         pq.write_table(pa.table({"example": needed, "chosen": chosen, "rejected": rejected}), context.out / REFERENCE)
-    return {"pairs": len(needed)}
+    return {"pairs": len(needed), "kernels": how["kernels"]}
 
 
 def read_reference(folder: Path) -> Reference:

@@ -2,11 +2,11 @@
 
 from posttrain.chat.render import Renderer
 from posttrain.model import ranks
-from posttrain.model.load import Model
+from posttrain.model.forward import Forward
 from posttrain.recipe.stages import Dpo, Grpo
 from posttrain.rewards.scorer import Scorer
 from posttrain.steps.context import Context, Result
-from posttrain.steps.models import open_model
+from posttrain.steps.models import open_forward
 from posttrain.steps.reference import read_reference
 from posttrain.steps.scoring import open_scorer
 from posttrain.steps.sharded import open_prepared, run_sharded
@@ -32,8 +32,8 @@ def _train(context: Context) -> Result:
     job = Job(context.stage, seed, data, renderer, scratch, context.progress, context.must_pause)
     scorer = open_scorer(context, job.stage.rewards if isinstance(job.stage, Grpo) else [])
     scorer.connect()  # Before the model, which takes long to load.
-    model = open_model(context, context.model, training=True)
-    result = fit(_trainer(model, job, context, scorer), context.model, context.out)
+    forward, how = open_forward(context, context.model, job.stage)
+    result = fit(_trainer(forward, job, context, scorer), context.model, context.out)
     if not ranks.is_first():
         return {}
     lines = metrics.read(job.metrics)
@@ -45,11 +45,11 @@ def _train(context: Context) -> Result:
         context.warn(
             f"{unscored:.0f} replies got no verdict, and were left out of their groups. {scorer.reasons()}".strip()
         )
-    return result
+    return result | how
 
 
-def _trainer(model: Model, job: Job, context: Context, scorer: Scorer) -> WholeBatchTrainer:
+def _trainer(forward: Forward, job: Job, context: Context, scorer: Scorer) -> WholeBatchTrainer:
     if isinstance(job.stage, Dpo):
         reference = read_reference(context.inputs["reference"]) if "reference" in context.inputs else {}
-        return DpoTrainer(model, job, job.stage, reference)
-    return GrpoTrainer(model, job, job.stage, scorer) if isinstance(job.stage, Grpo) else SftTrainer(model, job)
+        return DpoTrainer(forward, job, job.stage, reference)
+    return GrpoTrainer(forward, job, job.stage, scorer) if isinstance(job.stage, Grpo) else SftTrainer(forward, job)

@@ -4,7 +4,6 @@ This is the one place that overrides the internals of transformers' Trainer.
 """
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,11 +21,14 @@ from posttrain.chat.render import Renderer
 from posttrain.data.examples import Prepared
 from posttrain.errors import PausedError, StepError
 from posttrain.model import ranks
+from posttrain.model.forward import Forward
 from posttrain.model.load import Model, device
+from posttrain.model.shape import Work
 from posttrain.model.shard import shard
 from posttrain.recipe.stages import Stage
 from posttrain.train import checkpoints, metrics
 from posttrain.train.order import Order
+from posttrain.train.speed import Speed
 
 Part = dict[str, Tensor | float]
 """One micro-batch's share of the batch's `loss` and other metrics. The shares add up."""
@@ -52,8 +54,9 @@ class WholeBatchTrainer(Trainer):
 
     config_class: ClassVar[type]
 
-    def __init__(self, model: Model, job: Job, options: dict[str, Any], **arguments: Any) -> None:
-        self.job = job
+    def __init__(self, forward: Forward, job: Job, options: dict[str, Any], **arguments: Any) -> None:
+        self.forward, self.job, model = forward, job, forward.model
+        self.speed = Speed(model, frozen=job.stage.lora is not None)
         self.order = Order(job.data.train, job.stage, job.seed)
         self.step_metrics: dict[str, float] = {}
         self.shown = ""
@@ -70,6 +73,7 @@ class WholeBatchTrainer(Trainer):
         # Each rank's Trainer believes itself alone, so accelerate neither wraps nor moves the sharded model.
         self.accelerator.device_placement = False
         shard(self.model)
+        forward.model = self.model  # PEFT may have wrapped it.
 
     def parts(self, examples: list[int]) -> Iterator[Part]:
         """Split a batch into micro-batches, each normalised by the whole batch."""
@@ -105,7 +109,8 @@ class WholeBatchTrainer(Trainer):
         return DataLoader(range(len(self.order)), collate_fn=lambda steps: {"step": steps[0]})  # type: ignore[arg-type]
 
     def training_step(self, model: Model, inputs: dict[str, int], num_items_in_batch: Any = None) -> Tensor:
-        self.started = time.monotonic()
+        self.speed.start()
+        self.forward.work = Work()
         self.model.train()
         self.step_metrics = self.run_batch(self.order[inputs["step"]], inputs["step"] + 1)
         self._require_finite("loss", self.step_metrics["loss"])
@@ -129,7 +134,7 @@ class WholeBatchTrainer(Trainer):
         if "loss" not in logs:
             return
         step, steps = self.state.global_step, len(self.order)
-        line = {"step": step, **logs, **self.step_metrics, "seconds": round(time.monotonic() - self.started, 4)}
+        line = {"step": step, **logs, **self.step_metrics, **self.speed.figures(self.forward.work)}
         if ranks.is_first():
             metrics.append(self.job.metrics, line)
             _show(line)

@@ -1,7 +1,7 @@
 """Preference training: the mean loss over the batch's pairs, against stored reference log-probs."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,8 @@ from torch.nn.functional import logsigmoid
 from trl import DPOConfig, DPOTrainer
 
 from posttrain.data.examples import Example
-from posttrain.model.forward import micro_batches, token_logps
-from posttrain.model.load import Model
+from posttrain.model.forward import Forward
+from posttrain.model.tree import Tree
 from posttrain.recipe.stages import Dpo
 from posttrain.train.base import Job, Part, WholeBatchTrainer
 
@@ -18,23 +18,35 @@ Reference = dict[int, tuple[float, float]]
 """For each example, the parent model's summed log-probs of its chosen and rejected side."""
 
 
-def pair_logps(model: Model, pairs: list[Example], budget: int) -> Iterator[tuple[list[int], int, Tensor, Tensor]]:
-    """Each micro-batch's positions and weight, then its summed log-probs and lengths as [pair, side]."""
-    lengths, widths = [pair.length for pair in pairs], [len(pair.sequences) for pair in pairs]
-    for group, weight in micro_batches(lengths, budget, widths):
-        scored = iter(token_logps(model, [sequence for index in group for sequence in pairs[index].sequences]))
-        sides = [
-            torch.cat([next(scored) for _ in range(count)])
-            for index in group
-            for count in (pairs[index].chosen, widths[index] - pairs[index].chosen)
-        ]
-        sums = torch.stack([side.sum() for side in sides]).view(-1, 2)
-        yield group, weight, sums, sums.new_tensor([len(side) for side in sides]).view(-1, 2)
+class Sides(NamedTuple):
+    """One micro-batch of pairs."""
+
+    group: list[int]
+    weight: int
+    logps: Tensor
+    """Summed, as [pair, side]."""
+    lengths: Tensor
+    normalisers: Tensor
 
 
-def dpo_parts(model: Model, pairs: list[Example], reference: list[tuple[float, float]], stage: Dpo) -> Iterator[Part]:
+def pair_logps(forward: Forward, pairs: list[Example]) -> Iterator[Sides]:
+    trees = [Tree(pair.sequences) for pair in pairs]
+    for group, weight in forward.micro_batches(trees):
+        scores, cuts = (
+            forward.score([trees[index] for index in group]),
+            [(trees[i].counts, pairs[i].chosen) for i in group],
+        )
+        lengths = [sum(side) for counts, chosen in cuts for side in (counts[:chosen], counts[chosen:])]
+        sums = torch.stack([side.sum() for side in scores.logps.split(lengths)]).view(-1, 2)
+        yield Sides(group, weight, sums, sums.new_tensor(lengths).view(-1, 2), scores.normalisers)
+
+
+def dpo_parts(
+    forward: Forward, pairs: list[Example], reference: list[tuple[float, float]], stage: Dpo
+) -> Iterator[Part]:
     chosen_tokens = sum(sum(sequence.mask) for pair in pairs for sequence in pair.sequences[: pair.chosen])
-    for group, weight, logps, lengths in pair_logps(model, pairs, stage.micro_batch_tokens):
+    tokens = sum(sum(sequence.mask) for pair in pairs for sequence in pair.sequences) if stage.z_loss else 1
+    for group, weight, logps, lengths, normalisers in pair_logps(forward, pairs):
         scores = logps if stage.loss == "simpo" else logps - logps.new_tensor([reference[index] for index in group])
         rewards = stage.scale * (scores if stage.loss == "sigmoid" else scores / lengths)
         margins = rewards[:, 0] - rewards[:, 1]
@@ -46,16 +58,19 @@ def dpo_parts(model: Model, pairs: list[Example], reference: list[tuple[float, f
             "chosen_logp": logps[:, 0].sum(),
             "rejected_logp": logps[:, 1].sum(),
         }
+        if stage.z_loss:
+            sums["z_loss"] = stage.z_loss * len(pairs) * normalisers.square().sum() / tokens
+            sums["loss"] = sums["loss"] + sums["z_loss"]
         yield {name: weight * value / len(pairs) for name, value in sums.items()}
 
 
 class DpoTrainer(WholeBatchTrainer, DPOTrainer):
     config_class = DPOConfig
 
-    def __init__(self, model: Model, job: Job, stage: Dpo, reference: Reference) -> None:
+    def __init__(self, forward: Forward, job: Job, stage: Dpo, reference: Reference) -> None:
         self.stage, self.reference = stage, reference
         # With this option TRL loads no second model.
-        super().__init__(model, job, {"precompute_ref_log_probs": True, "disable_dropout": False})
+        super().__init__(forward, job, {"precompute_ref_log_probs": True, "disable_dropout": False})
 
     def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
         """The reference step has done it."""
@@ -63,4 +78,4 @@ class DpoTrainer(WholeBatchTrainer, DPOTrainer):
 
     def parts(self, examples: list[int]) -> Iterator[Part]:
         reference = [] if self.stage.loss == "simpo" else [self.reference[index] for index in examples]
-        return dpo_parts(self.model, [self.job.data[index] for index in examples], reference, self.stage)
+        return dpo_parts(self.forward, [self.job.data[index] for index in examples], reference, self.stage)

@@ -39,12 +39,14 @@ def fit(trainer: WholeBatchTrainer, parent: Path, out: Path) -> dict[str, Any]:
     changed = save_like(parent, model.state_dict(), model.base_model_prefix, out / "model")
     job.renderer.save(out / "model")
     shutil.copyfile(job.metrics, out / "metrics.jsonl")
+    lines = metrics.read(job.metrics)
     return {
         "steps": len(trainer.order),
         "devices": ranks.world_size(),
         "resumed_after": start,
         "before": read_json(job.scratch / "before.json"),
-        "last": metrics.read(job.metrics)[-1],
+        "last": lines[-1],
+        "speed": trainer.speed.summary(lines),
         "weights_changed": changed,
     }
 

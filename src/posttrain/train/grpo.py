@@ -4,24 +4,23 @@ Each batch of rollouts gives one update, so the policy that sampled is the one b
 clipped. The loss is the mean over the batch's reply tokens, which TRL calls `dapo`.
 """
 
+import operator
 import statistics
 from collections import Counter
 from collections.abc import Iterator
 
-import torch
 from trl import GRPOConfig, GRPOTrainer
 
 from posttrain.chat.render import Sequence
-from posttrain.model.forward import batches_by_length, token_logps
-from posttrain.model.generate import cut_at_stop
-from posttrain.model.load import Model, mixed_precision
-from posttrain.recipe.stages import Grpo
+from posttrain.model.batches import batches_by_length
+from posttrain.model.forward import Forward
+from posttrain.model.generate import generate
+from posttrain.model.memory import generation_tokens
+from posttrain.recipe.stages import Grpo, TrlOptions
 from posttrain.rewards.base import Group
 from posttrain.rewards.scorer import Scorer, Verdict
 from posttrain.train.base import Job, Part, WholeBatchTrainer
 
-# Generation keeps no activations, so it takes this many times the tokens of a training micro-batch.
-GENERATION_FACTOR = 16
 MAX_SILENT_BATCHES = 3
 
 
@@ -34,32 +33,39 @@ def advantages(rewards: list[float | None]) -> list[float]:
     return [0.0 if reward is None else (reward - mean) / spread for reward in rewards]
 
 
-def policy_parts(model: Model, rollouts: list[Sequence], gains: list[float], stage: Grpo) -> Iterator[Part]:
-    tokens = sum(sum(rollout.mask) for rollout in rollouts)
-    # A reply with no advantage has no gradient.
-    useful = [(rollout, gain) for rollout, gain in zip(rollouts, gains, strict=True) if gain]
-    for group in batches_by_length([len(rollout.ids) for rollout, _ in useful], stage.micro_batch_tokens):
-        scored = token_logps(model, [useful[index][0] for index in group], stage.temperature)
-        terms = [useful[index][1] * (logps - logps.detach()).exp() for index, logps in zip(group, scored, strict=True)]
-        yield {"loss": -torch.cat(terms).sum() / tokens}
+def policy_parts(
+    forward: Forward, groups: list[list[Sequence]], gains: list[list[float]], temperature: float
+) -> Iterator[Part]:
+    tokens = sum(sum(rollout.mask) for group in groups for rollout in group)
+    trees, weights = [], []
+    for rollouts, own in zip(groups, gains, strict=True):
+        # A reply with no advantage has no gradient.
+        useful = [rollout for rollout, gain in zip(rollouts, own, strict=True) if gain]
+        remaining = (-gain / tokens for gain in own if gain)
+        for tree in forward.trees(useful) if useful else []:
+            trees.append(tree)
+            weights.append([next(remaining) for _ in tree.counts])
+    for group, share in forward.micro_batches(trees):
+        each = [share * weight for index in group for weight in weights[index]]
+        total = forward.score([trees[index] for index in group], temperature, each).total
+        # The loss weighs each token's probability ratio, which is 1, and has the gradient of its log-prob.
+        counts = [count for index in group for count in trees[index].counts]
+        yield {"loss": total - total.detach() + sum(map(operator.mul, each, counts))}
 
 
 class GrpoTrainer(WholeBatchTrainer, GRPOTrainer):
     config_class = GRPOConfig
 
-    def __init__(self, model: Model, job: Job, stage: Grpo, scorer: Scorer) -> None:
+    def __init__(self, forward: Forward, job: Job, stage: Grpo, scorer: Scorer) -> None:
         self.stage, self.scorer = stage, scorer
         self.silent: Counter[str] = Counter()
         """For each reward, the batches in a row in which it gave no verdict at all."""
         options = {
             "num_generations": stage.group_size,
             "per_device_train_batch_size": stage.group_size,
-            "max_completion_length": stage.max_new_tokens,
-            "temperature": stage.temperature,
-            "generation_kwargs": {"eos_token_id": job.renderer.stop_ids, "use_cache": True},
         }
         # TRL wants a reward function, but would count a missing verdict as zero. `parts` does the scoring.
-        super().__init__(model, job, options, reward_funcs=scorer.score)
+        super().__init__(forward, job, options, reward_funcs=scorer.score)
         scorer.connect(self.show_life)
 
     def sample(self, prompts: list[list[int]]) -> list[list[int]]:
@@ -67,12 +73,13 @@ class GrpoTrainer(WholeBatchTrainer, GRPOTrainer):
         lengths = [len(prompt) + self.stage.max_new_tokens for prompt in prompts]
         training = self.model.training
         self.model.eval()
-        for group in batches_by_length(lengths, GENERATION_FACTOR * self.stage.micro_batch_tokens):
-            with mixed_precision():
-                sampled, _ = self._generate_single_turn([prompts[index] for index in group], None, {})
+        stage, stop_ids = self.stage, self.job.renderer.stop_ids
+        sampling = stage.trl.dump(exclude_none=True, exclude=set(TrlOptions.model_fields))
+        for group in batches_by_length(lengths, generation_tokens(self.forward.budget)):
+            batch = [prompts[index] for index in group]
+            sampled = generate(self.model, batch, stop_ids, stage.max_new_tokens, stage.temperature, **sampling)
             for index, ids in zip(group, sampled, strict=True):
-                # TRL cuts at the tokenizer's one end token, and a chat model has two.
-                replies[index] = cut_at_stop(ids, self.job.renderer.stop_ids)
+                replies[index] = ids
             self.show_life()
             # Sampling for one step or validation can take longer than the time that is left.
             if self.job.must_pause():
@@ -100,8 +107,9 @@ class GrpoTrainer(WholeBatchTrainer, GRPOTrainer):
             "stopped": statistics.fmean(reply.stopped for reply in replies),
             "reply_tokens": statistics.fmean(map(len, sampled)),
         } | (by_reward if len(self.stage.rewards) > 1 else {})
-        gains = [gain for group in groups for gain in group]
-        yield from policy_parts(self.model, list(map(Sequence.of, prompts, sampled)), gains, self.stage)
+        rollouts = list(map(Sequence.of, prompts, sampled))
+        by_prompt = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
+        yield from policy_parts(self.forward, by_prompt, groups, self.stage.temperature)
 
     def _checked_means(self, verdicts: list[Verdict]) -> Part:
         """Each reward's mean. Training without one of them would teach something else, so that ends the stage."""

@@ -8,6 +8,7 @@ from transformers import get_wsd_schedule
 
 from posttrain.chat.render import Renderer, Sequence
 from posttrain.data import toy
+from posttrain.model.forward import Forward
 from posttrain.model.load import Model
 from posttrain.train.sft import sft_parts
 
@@ -20,13 +21,15 @@ def pretrain(model: Model, renderer: Renderer, steps: int, seed: int) -> Iterato
     rng = random.Random(seed)
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, betas=(0.9, 0.98), fused=True)
     schedule = get_wsd_schedule(optimizer, steps // 20, steps // 4, num_training_steps=steps, decay_type="linear")
-    model.train()
+    forward = Forward(model.train())
     for _ in range(steps):
         batch = [
             Sequence.of(renderer.plain(question), [*renderer.plain(answer), renderer.tokenizer.eos_token_id])
             for question, answer in (toy.pretraining_item(rng) for _ in range(BATCH_SIZE))
         ]
-        loss = torch.stack([torch.as_tensor(part["loss"]) for part in sft_parts(model, batch, budget=4096)]).sum()
+        loss = torch.stack(
+            [torch.as_tensor(part["loss"]) for part in sft_parts(forward, [[each] for each in batch])]
+        ).sum()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()

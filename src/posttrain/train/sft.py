@@ -5,26 +5,32 @@ from collections.abc import Iterator
 from trl import SFTConfig, SFTTrainer
 
 from posttrain.chat.render import Sequence
-from posttrain.model.forward import micro_batches, score_tokens
-from posttrain.model.load import Model
+from posttrain.model.forward import Forward
+from posttrain.recipe.stages import Sft
 from posttrain.train.base import Job, Part, WholeBatchTrainer
 
 
-def sft_parts(model: Model, sequences: list[Sequence], budget: int) -> Iterator[Part]:
-    tokens = sum(sum(sequence.mask) for sequence in sequences)
-    for group, weight in micro_batches([len(sequence.ids) for sequence in sequences], budget):
-        logps, likeliest = score_tokens(model, [sequences[index] for index in group])
-        share = weight / tokens
-        yield {"loss": -share * logps.sum(), "accuracy": share * likeliest.sum(), "tokens": weight * len(logps)}
+def sft_parts(forward: Forward, conversations: list[list[Sequence]], z_loss: float = 0) -> Iterator[Part]:
+    trees = [tree for sequences in conversations for tree in forward.trees(sequences)]
+    tokens = sum(len(tree.targets) for tree in trees)
+    for group, weight in forward.micro_batches(trees):
+        own, share = [trees[index] for index in group], weight / tokens
+        scores = forward.score(own, weights=[-share for tree in own for _ in tree.counts], z_weight=z_loss * share)
+        part: Part = {
+            "loss": scores.total,
+            "accuracy": share * scores.likeliest.sum(),
+            "tokens": weight * len(scores.logps),
+        }
+        yield part | ({"z_loss": z_loss * share * scores.normalisers.square().sum()} if z_loss else {})
 
 
 class SftTrainer(WholeBatchTrainer, SFTTrainer):
     config_class = SFTConfig
 
-    def __init__(self, model: Model, job: Job) -> None:
+    def __init__(self, forward: Forward, job: Job) -> None:
+        self.z_loss = job.stage.z_loss if isinstance(job.stage, Sft) else 0
         # TRL's default loss would patch the model's forward pass.
-        super().__init__(model, job, {"loss_type": "nll"})
+        super().__init__(forward, job, {"loss_type": "nll"})
 
     def parts(self, examples: list[int]) -> Iterator[Part]:
-        sequences = [sequence for index in examples for sequence in self.job.data[index].sequences]
-        return sft_parts(self.model, sequences, self.job.stage.micro_batch_tokens)
+        return sft_parts(self.forward, [self.job.data[index].sequences for index in examples], self.z_loss)

@@ -1,0 +1,117 @@
+"""Predicting a stage's peak memory on one device, and choosing the token budget by it. This needs no torch.
+
+The figures for a CPU are fitted to `benchmarks/memory.py`. Those for a GPU are counted from the same code, with
+bf16 activations and compiled kernels, and have not been measured.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from posttrain.model.shape import Shape
+from posttrain.recipe.stages import Dpo, Grpo, Stage
+
+GIB = 2**30
+DRIVERS = (Path("/dev/kfd"), Path("/dev/nvidiactl"))
+"""One of these exists where there is a GPU."""
+# By whether the device is a GPU: tokens projected at once, and what the libraries and the allocator take.
+HEAD_CHUNK = {False: 256, True: 1024}
+OVERHEAD = {False: 0.6 * GIB, True: 3 * GIB}
+SLACK = {False: 1.0, True: 1.1}
+# A tree may outgrow the budget to this many times its longest sequence, or a long prompt would never be shared.
+STRETCH = 1.25
+# A CPU is fastest while a layer's tensors stay in its cache. On a GPU, larger rows mean fewer gathers of weights.
+CPU_BUDGET = 2048
+GPU_BUDGETS = (32768, 16384, 8192, 4096, 2048)
+
+
+@dataclass(frozen=True)
+class Devices:
+    count: int
+    gpu: bool
+    memory: float | None = None
+    """Bytes on each."""
+    compiled: bool = False
+
+
+def generation_tokens(budget: int) -> int:
+    """Generation keeps no activations, so its batches can be larger."""
+    return 16 * min(budget, 4096)
+
+
+def longest_row(shape: Shape, stage: Stage, budget: int) -> int:
+    """Both sides of a pair are in one row."""
+    return max(budget, int((2 if isinstance(stage, Dpo) else STRETCH) * stage.length_limit(shape.context)))
+
+
+def _layer_bytes(shape: Shape, stage: Stage, devices: Devices) -> tuple[float, float, float]:
+    """For one token: what a linear and a full layer keep for their backward pass, and what that pass adds."""
+    narrow, kernel = 2 if devices.gpu else 4, 2 if devices.compiled else 4
+    values, queries = shape.value_heads * shape.value_size, shape.heads * shape.head_size
+    # Each norm keeps fp32 tensors, and on a GPU each projection also its own bf16 copy of its input.
+    common = shape.hidden * (32 if devices.gpu else 24) + 4 * narrow * shape.mlp
+    common += (narrow * shape.mlp + 6 * narrow * shape.hidden) if stage.lora and stage.lora.dropout else 0
+    recurrence = (
+        5 * 2 * values
+        if devices.compiled
+        else 4 * values * (5 + (3 * 64 + 2 * shape.key_size) / max(64, shape.value_size) / 1.25)
+    )
+    linear = common + 2 * narrow * shape.convolved + 3 * narrow * values + recurrence
+    full = common + queries * (8 + 4 * narrow + 4 * kernel)
+    return linear, full, max(2 * narrow * shape.mlp, 2 * recurrence if devices.compiled else 1.2 * recurrence)
+
+
+def _weights(shape: Shape, stage: Stage, devices: Devices) -> float:
+    """fp32 weights, gradients and Adam's moments, and under FSDP the parts that are whole while they are used."""
+    adapters = stage.lora.rank * shape.layers * (18 * shape.hidden + 3 * shape.mlp) if stage.lora else 0
+    held = 4 * shape.parameters + 16 * adapters if stage.lora else 16 * shape.parameters
+    gathered = 4 * (shape.parameters - shape.body + 4 * shape.body / shape.layers) if devices.count > 1 else 0
+    return held / devices.count + gathered
+
+
+def _generation(shape: Shape, stage: Grpo, devices: Devices, budget: int) -> float:
+    narrow, tokens = 2 if devices.gpu else 4, generation_tokens(budget)
+    sequences = min(stage.batch_size * stage.group_size, max(1, tokens // (stage.max_new_tokens + 1)))
+    tokens = min(max(tokens, limit := stage.length_limit(shape.context)), sequences * limit)
+    state = 4 * shape.linear_layers * shape.value_heads * shape.key_size * shape.value_size
+    cache = tokens * shape.full_layers * 2 * shape.kv_heads * shape.head_size * 4 + sequences * state
+    prefill = max(limit, tokens / stage.group_size) * 3 * narrow * shape.mlp
+    casts = 2 * shape.parameters if devices.gpu and not stage.lora else 0
+    return 1.2 * cache + prefill + casts + 16 * sequences * shape.vocabulary
+
+
+def peak_bytes(shape: Shape, stage: Stage, devices: Devices, budget: int, tokens: int | None = None) -> float:
+    """With a row of `tokens`, by default the longest that the stage allows, and gradients already held."""
+    tokens = tokens or longest_row(shape, stage, budget)
+    linear, full, backward = _layer_bytes(shape, stage, devices)
+    if stage.gradient_checkpointing:
+        offloaded = stage.offload_activations and devices.gpu
+        kept: float = 4 * shape.hidden * (2 if offloaded else shape.layers)
+        in_layer = max(linear * bool(shape.linear_layers), full) + backward
+    else:
+        kept, in_layer = linear * shape.linear_layers + full * shape.full_layers, backward
+        kept += 2 * shape.body / tokens if devices.gpu else 0  # Each matrix's bf16 copy
+    matrix = 4 * shape.embedding
+    # The head's gradient waits for the embedding's where they are tied or sharded together.
+    waiting = matrix if (shape.tied or devices.count > 1) and not stage.lora else 0
+    logits = HEAD_CHUNK[devices.gpu] * shape.vocabulary * (8 if devices.gpu else 4)
+    head = (0 if stage.lora else matrix) + (matrix if devices.gpu else 0) + logits
+    phases = [
+        tokens * (kept + 20 * shape.hidden) + head,
+        tokens * (kept + in_layer + 8 * shape.hidden) + waiting,
+        # The embedding's own gradient is dense, and FSDP copies the gradients of both to send them.
+        2 * matrix + (4 * (shape.parameters - shape.body) if devices.count > 1 else waiting),
+        _generation(shape, stage, devices, budget) if isinstance(stage, Grpo) else 0,
+    ]
+    return OVERHEAD[devices.gpu] + _weights(shape, stage, devices) + SLACK[devices.gpu] * max(phases)
+
+
+def fit(shape: Shape, stage: Stage, devices: Devices) -> tuple[int, float]:
+    """The stage's token budget, and its peak. That may be above what the device has."""
+    if stage.micro_batch_tokens or not devices.gpu:
+        budgets: tuple[int, ...] = (stage.micro_batch_tokens or CPU_BUDGET,)
+    else:
+        budgets = GPU_BUDGETS if devices.memory else (4096,)
+    peaks = {budget: peak_bytes(shape, stage, devices, budget) for budget in budgets}
+    # A budget above the longest example is a choice, so it leaves room for an error in the prediction.
+    room = max(0.75 * (devices.memory or 0), min(peaks.values()))
+    return next((budget, peak) for budget, peak in peaks.items() if peak <= room)

@@ -1,0 +1,114 @@
+"""What each stage will take: memory, time and billed GPU-hours."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from posttrain.errors import InputError
+from posttrain.model import memory
+from posttrain.model.memory import GIB, Devices
+from posttrain.model.shape import Shape, Work
+from posttrain.plan.checks import count_rows
+from posttrain.plan.fit import devices_for, stage_of
+from posttrain.recipe.site import Site
+from posttrain.recipe.stages import STAGE_KINDS, Dpo, Grpo, Stage
+from posttrain.store.results import Store
+from posttrain.store.runs import read_lock
+from posttrain.store.spec import Step
+
+# Where nothing is measured yet. Dolci's conversations have about 850 tokens, and transformers generates slowly.
+TOKENS = {"sft": 1000, "dpo": 2000, "grpo": 200}
+MFU = {"sft": 0.25, "dpo": 0.25, "grpo": 0.01}
+GPU_TFLOPS, CPU_TFLOPS = 200, 0.2
+ROWS = {"allenai/Dolci-Instruct-SFT": 2_152_112, "allenai/Dolci-Instruct-DPO": 259_922, "zai-org/LongAlign-10k": 9_900}
+RECENT_RUNS = 20
+# A run tells little about a model that is this many times larger or smaller.
+ALIKE = 8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    stage: str
+    devices: int
+    micro_batch_tokens: int
+    peak_memory_gib: float
+    """On each device, with the longest row that the stage allows."""
+    steps: int | None
+    seconds_per_step: float
+    hours: float | None
+    gpu_hours: float | None
+    basis: str
+
+
+def estimate(steps: list[Step], shape: Shape | None, site: Site, store: Store) -> list[Estimate]:
+    trained = [step for step in steps if step.kind in STAGE_KINDS]
+    earlier = _earlier_stages(site, store) if shape and trained else []
+    return [_estimate(step, shape, site, store, earlier) for step in trained] if shape else []
+
+
+def _estimate(step: Step, shape: Shape, site: Site, store: Store, earlier: list[dict[str, Any]]) -> Estimate:
+    stage, devices, prepared = stage_of(step), devices_for(step, site), store.manifest(step.inputs["data"])
+    budget, peak = memory.fit(shape, stage, devices)
+    tokens = _tokens_per_row(prepared.result) if prepared else min(TOKENS[step.kind], stage.length_limit(shape.context))
+    rows = prepared.result["train"] if prepared else _rows(stage)
+    count = stage.steps or (rows and math.ceil((stage.epochs or 1) * rows / stage.batch_size))
+    alike = [
+        run
+        for run in earlier
+        if run["kind"] == step.kind and 1 / ALIKE <= run["parameters"] / shape.parameters <= ALIKE
+    ]
+    if run := min(alike, key=lambda run: abs(math.log(run["parameters"] / shape.parameters)), default=None):
+        seconds = run["cost"] * _step_tokens(stage, tokens) * shape.parameters / devices.count
+        basis = f"the speed of {run['name']}"
+    else:
+        seconds, basis = _assumed(stage, shape, devices, site, tokens)
+    basis += "" if prepared else f", and {tokens:,.0f} tokens a row"
+    hours = count * seconds / 3600 if count else None
+    billing = devices.count * site.cluster.node.gpu_billing if site.cluster and devices.gpu else None
+    billed = hours * billing if hours and billing else None
+    return Estimate(step.stage, devices.count, budget, round(peak / GIB, 1), count, seconds, hours, billed, basis)
+
+
+def _tokens_per_row(prepared: dict[str, Any]) -> float:
+    return float(sum(source["tokens"] for source in prepared["sources"]) / prepared["train"])
+
+
+def _rows(stage: Stage) -> int | None:
+    counts = [count_rows(source, stage.rows) or ROWS.get(source.hub or "") for source in stage.data]
+    return None if None in counts else sum(filter(None, counts))
+
+
+def _step_tokens(stage: Stage, per_row: float) -> float:
+    """A reply is taken to use all of max_new_tokens."""
+    return stage.batch_size * (per_row + (stage.group_size * stage.max_new_tokens if isinstance(stage, Grpo) else 0))
+
+
+def _assumed(stage: Stage, shape: Shape, devices: Devices, site: Site, per_row: float) -> tuple[float, str]:
+    tflops = (site.cluster and site.cluster.node.gpu_tflops) or GPU_TFLOPS if devices.gpu else CPU_TFLOPS
+    tokens = int(_step_tokens(stage, per_row))
+    flops = shape.flops(Work(tokens, tokens, tokens * per_row / 2), frozen=stage.lora is not None)
+    flops *= 4 / 3 if isinstance(stage, Dpo) and stage.loss != "simpo" else 1  # The reference's forward pass
+    share = MFU[stage.kind] if devices.gpu else max(MFU.values())
+    return flops / (share * tflops * 1e12 * devices.count), f"an assumed {share:.0%} of {tflops:g} TFLOP/s"
+
+
+def _earlier_stages(site: Site, store: Store) -> list[dict[str, Any]]:
+    """The finished stages of the site's latest runs. A cost is device-seconds for one token and one parameter."""
+    found = []
+    for path in sorted(store.workdir.glob("runs/*/run.lock"), key=lambda path: -path.stat().st_mtime)[:RECENT_RUNS]:
+        with suppress(InputError, OSError):
+            lock = read_lock(path)
+            for step in lock.steps if lock.site == site.name and not lock.smoke else []:
+                with suppress(KeyError, TypeError, ValueError):  # Unfinished, or from another version
+                    found += [_measured(step, lock.results, path.parent.name)] if step.kind in STAGE_KINDS else []
+    return found
+
+
+def _measured(step: Step, results: dict[str, Any], run: str) -> dict[str, Any]:
+    result, reference = results[step.name]["result"], results.get(f"{step.stage}.reference")
+    seconds = result["speed"]["seconds"] + (reference["environment"]["seconds"] / result["steps"] if reference else 0)
+    tokens = _step_tokens(stage_of(step), _tokens_per_row(results[f"{step.stage}.prepare"]["result"]))
+    parameters = result["speed"]["parameters"]
+    cost = seconds * result["devices"] / tokens / parameters
+    return {"kind": step.kind, "name": f"{run}'s {step.stage}", "parameters": parameters, "cost": cost}

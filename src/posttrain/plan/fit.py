@@ -1,0 +1,75 @@
+"""Whether each stage fits its devices, and if not, what would."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from posttrain.errors import InputError
+from posttrain.model import memory
+from posttrain.model.memory import DRIVERS, GIB, Devices
+from posttrain.model.shape import Shape
+from posttrain.plan.jobs import place
+from posttrain.recipe.site import Site
+from posttrain.recipe.stages import STAGE_KINDS, Grpo, Lora, Stage
+from posttrain.store.spec import Step
+
+MOST_NODES = 64
+
+
+def stage_of(step: Step) -> Stage:
+    return STAGE_KINDS[step.kind].model_validate(step.settings["stage"])
+
+
+def devices_for(step: Step, site: Site) -> Devices:
+    """Without torch, a local machine's GPUs cannot be counted or measured."""
+    if (slurm := site.cluster) is None:
+        gpu = any(path.exists() for path in DRIVERS)
+        return Devices(stage_of(step).resources.devices or 1, gpu, compiled=gpu)
+    placement, size = place(step, slurm), slurm.node.gpu_memory
+    gpu = bool(placement.gpus)
+    return Devices(placement.nodes * max(1, placement.gpus), gpu, size * GIB if size and gpu else None, compiled=gpu)
+
+
+def check_fit(steps: Iterable[Step], shape: Shape | None, site: Site) -> None:
+    for step in steps:
+        if shape is None or step.kind not in STAGE_KINDS or not (devices := devices_for(step, site)).memory:
+            continue
+        stage = stage_of(step)
+        if (peak := memory.fit(shape, stage, devices)[1]) > devices.memory:
+            ways = "; ".join(f"`{way}`" for way in _ways_to_fit(shape, stage, devices))
+            fix = f"It would fit with any of: {ways}." if ways else "Choose a smaller model."
+            raise InputError(
+                f"stages.{step.stage} needs about {peak / GIB:.0f} GiB on each of its {devices.count} GPUs, which have "
+                f"{devices.memory / GIB:g}. {fix}"
+            )
+
+
+def _ways_to_fit(shape: Shape, stage: Stage, devices: Devices) -> Iterator[str]:
+    """Each change that is enough alone, at its mildest. Failing that, all of them with a shorter length."""
+    assert devices.memory is not None
+    room, nodes = devices.memory, stage.resources.nodes or 1
+
+    def fits(changes: dict[str, Any], more: int = 1) -> bool:
+        spread = Devices(devices.count * more, devices.gpu, room, devices.compiled)
+        return memory.fit(shape, stage.model_copy(update=changes), spread)[1] <= room
+
+    saving = {"gradient_checkpointing": True}
+    switches: dict[str, dict[str, Any]] = {
+        "micro_batch_tokens: null": {"micro_batch_tokens": None},
+        "gradient_checkpointing: true": saving,
+        "offload_activations: true": saving | {"offload_activations": True},
+        "lora: true": {"lora": stage.lora or Lora()},
+    }
+    lengths = [
+        limit for shift in range(1, 12) if (limit := stage.length_limit(shape.context) >> shift) > stage.reply_room
+    ]
+    factors = [] if isinstance(stage, Grpo) else [2**power for power in range(1, 7) if nodes << power <= MOST_NODES]
+    found = [way for way, changes in switches.items() if fits(changes)]
+    found += [f"resources: {{nodes: {nodes * more}}}" for more in factors if fits({}, more)][:1]
+    found += [f"max_length: {limit}" for limit in lengths if fits({"max_length": limit})][:1]
+    yield from found
+    together = {key: value for changes in switches.values() for key, value in changes.items()}
+    limits = [
+        limit for limit in [stage.length_limit(shape.context), *lengths] if fits(together | {"max_length": limit})
+    ]
+    if limits and not found:
+        yield ", ".join([*switches, f"max_length: {limits[0]}"])

@@ -1,0 +1,41 @@
+"""What can be known of a recipe's model before it is fetched."""
+
+from pathlib import Path
+from typing import Any
+
+from posttrain.model.folder import context_length, read_config
+from posttrain.model.shape import Shape
+from posttrain.recipe.schema import Recipe, TinyBase
+
+
+def _qwen(layers: int, hidden: int, mlp: int, heads: int, value_heads: int, tied: bool) -> Shape:
+    attention = {"full_layers": layers // 4, "heads": heads, "kv_heads": heads // 4, "head_size": 256}
+    linear = {"linear_layers": layers - layers // 4, "key_heads": 16, "value_heads": value_heads}
+    sizes: dict[str, Any] = attention | linear | {"key_size": 128, "value_size": 128, "mlp": mlp, "stored_mlp": mlp}
+    return Shape(262_144, 248_320, hidden, tied, **sizes)
+
+
+KNOWN = {
+    "Qwen/Qwen3.5-0.8B-Base": _qwen(24, 1024, 3584, 8, 16, tied=True),
+    "Qwen/Qwen3.5-2B-Base": _qwen(24, 2048, 6144, 8, 16, tied=True),
+    "Qwen/Qwen3.5-9B-Base": _qwen(32, 4096, 12288, 16, 32, tied=False),
+    "HuggingFaceTB/SmolLM2-135M": Shape(8192, 49152, 576, True, 30, 9, 3, 64, 1536, 1536),
+}
+
+
+def shape_of(recipe: Recipe, fetched: Path | None = None) -> Shape | None:
+    if fetched and (fetched / "config.json").is_file():
+        return Shape.of(read_config(fetched))
+    if isinstance(recipe.model, TinyBase):
+        return None
+    if recipe.model.startswith("/"):
+        return Shape.of(read_config(Path(recipe.model)))
+    return KNOWN.get(recipe.model.partition("@")[0])
+
+
+def context_of(recipe: Recipe) -> int | None:
+    if isinstance(recipe.model, TinyBase):
+        return TinyBase.context
+    if recipe.model.startswith("/"):
+        return context_length(Path(recipe.model))
+    return shape.context if (shape := shape_of(recipe)) else None

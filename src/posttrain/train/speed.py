@@ -1,0 +1,61 @@
+"""How fast a step was, and how much memory it took."""
+
+import resource
+import statistics
+import time
+from typing import Any
+
+import torch
+
+from posttrain.model import ranks
+from posttrain.model.load import Model, device
+from posttrain.model.shape import Shape, Work
+
+MEANS = ("seconds", "tokens_per_second", "mfu")
+# Dense bf16 TFLOP/s of one device as torch sees it. An MI250X is two.
+NOMINAL = {"MI250X": 191.5, "H100 80GB HBM3": 989.4, "H200": 989.4, "A100": 312.0}
+
+
+def peak_flops(size: int = 512, repeats: int = 8) -> float:
+    """The maker's figure where we know it, else the best of a few matrix products."""
+    if gpu := device().type == "cuda":
+        if known := [tflops for name, tflops in NOMINAL.items() if name in torch.cuda.get_device_name()]:
+            return known[0] * 1e12
+        size *= 16
+    matrix, times = torch.ones(size, size, device=device(), dtype=torch.bfloat16 if gpu else torch.float32), []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+def peak_memory() -> int:
+    """Bytes: on a GPU what torch has reserved, and on a CPU the whole process."""
+    if device().type == "cuda":
+        return torch.cuda.max_memory_reserved()
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+class Speed:
+    def __init__(self, model: Model, frozen: bool) -> None:
+        self.shape, self.frozen, self.peak = Shape.of(model.config.to_dict()), frozen, peak_flops()
+
+    def start(self) -> None:
+        self.started = time.monotonic()
+
+    def figures(self, own: Work) -> dict[str, float]:
+        """Every rank must call this."""
+        works, memories = zip(*ranks.gather((own, peak_memory())), strict=True)
+        work, seconds = sum(works, Work()), time.monotonic() - self.started
+        figures = {"seconds": round(seconds, 4), "tokens_per_second": round(work.tokens / seconds, 1)}
+        if self.shape:
+            figures["mfu"] = round(self.shape.flops(work, self.frozen) / seconds / self.peak / len(works), 5)
+        return figures | {"peak_memory_gib": round(max(memories) / 2**30, 3)}
+
+    def summary(self, lines: list[dict[str, Any]]) -> dict[str, Any]:
+        """For the manifest, from which `plan` estimates later runs. The first step also warms up."""
+        timed = [line for line in lines[1:] or lines if "tokens_per_second" in line] or [{}]
+        means = {key: statistics.fmean(line[key] for line in timed) for key in MEANS if key in timed[0]}
+        facts = {"parameters": self.shape and self.shape.parameters, "peak_tflops": round(self.peak / 1e12, 3)}
+        return means | facts | {"peak_memory_gib": max(line.get("peak_memory_gib", 0) for line in lines)}

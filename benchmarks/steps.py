@@ -26,7 +26,7 @@ def best_size(peer: Side, case: str) -> tuple[int, dict[int, float]]:
 
 
 def measure(ours: Side, peer: Side, case: str) -> dict[str, Any]:
-    ours(case=case)
+    ours(case=case), peer(case=case, size=1)  # These warm up.
     size, tried = best_size(peer, case)
     own, theirs = zip(*((ours(case=case), peer(case=case, size=size)) for _ in range(ROUNDS)), strict=True)
     norms = own[0]["grad_norm"], theirs[0]["grad_norm"]
@@ -52,7 +52,6 @@ def measure(ours: Side, peer: Side, case: str) -> dict[str, Any]:
 def main(python: str, *chosen: str) -> None:
     results = {}
     with side("ours") as ours, side("peer", python) as peer:
-        peer(case="dpo_memory", size=1)  # Warms it up.
         print(f"{'case':<10}{'ours (s)':>10}{'TRL (s)':>10}{'its batch':>11}{'speedup':>9}{'target':>8}{'of peak':>9}")
         for case in chosen or TARGETS:
             found = results[case] = measure(ours, peer, case)

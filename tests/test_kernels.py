@@ -4,11 +4,13 @@ import pytest
 import torch
 from families import stand_ins
 
+from posttrain.chat.render import Sequence
 from posttrain.errors import StepError
-from posttrain.model import kernels
-from posttrain.model.forward import check_forward
+from posttrain.model import forward, kernels
+from posttrain.model.forward import Forward, check_forward
 from posttrain.model.hooks import Kernels
 from posttrain.model.load import device, load_model
+from posttrain.model.tree import Tree
 from posttrain.steps import models
 
 OPERATIONS = list(kernels.MODULES)
@@ -53,6 +55,24 @@ def test_a_wrong_kernel_is_replaced_loudly_and_the_others_stay(base, monkeypatch
     assert operation in warning and cause in warning
     assert paths == kernels.MODULES | {operation: "portable"}
     check_forward(model)
+
+
+@pytest.mark.parametrize("offered", [False, True])
+def test_the_check_and_the_kernels_work_in_a_gpu_s_precision(base, monkeypatch, offered):
+    monkeypatch.setitem(kernels.COMPUTED_IN, "cpu", torch.bfloat16)
+    monkeypatch.setattr(kernels, "is_offered", lambda name, device: offered)
+    monkeypatch.setattr(kernels, "compiled", lambda name: {name: getattr(stand_ins(), name)})
+    model, tree = (
+        load_model(base, training=True).cpu(),
+        Tree([Sequence.of([5, 6], [7, 8, n]) for n in (9, 10)] + [Sequence.of([5, 6], [3, 4])]),
+    )
+    exact = Forward(model).score([tree]).logps
+    assert kernels.choose_kernels(model, torch.device("cpu"))[1] == []
+    monkeypatch.setattr(forward, "mixed_precision", lambda **_: torch.autocast("cpu", torch.bfloat16))
+    rounded = Forward(model).score([tree]).logps
+    rounded.sum().backward()
+    assert 0 < (rounded - exact).abs().max() < 0.05
+    assert all(each.grad.isfinite().all() for each in model.parameters())
 
 
 def test_a_device_on_which_even_plain_pytorch_is_wrong_trains_nothing(base, monkeypatch):

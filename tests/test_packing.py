@@ -11,17 +11,22 @@ import torch.distributed as dist
 from families import VOCABULARY, gradients, make_model, one_at_a_time, stand_ins
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import logsigmoid
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from posttrain.chat.render import Sequence
+from posttrain.data.examples import Example
 from posttrain.model import attention, compiled, memory
 from posttrain.model.forward import Forward
 from posttrain.model.hooks import Kernels, install
 from posttrain.model.kernels import choose_kernels
+from posttrain.model.load import device
 from posttrain.model.shape import PACKABLE, Shape
 from posttrain.model.shard import shard
 from posttrain.model.tree import Tree
+from posttrain.recipe.stages import Dpo
+from posttrain.train.dpo import dpo_parts
 from posttrain.train.sft import sft_parts
 
 MAIN = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "llama"]
@@ -30,6 +35,8 @@ PATHS = {
     "blocks": Kernels(attention=partial(attention.portable_attention, ops=attention.Blocks)),
     "compiled": stand_ins(),
 }
+LOSS_TOLERANCE = 0.05 if torch.cuda.is_available() else 1e-5
+on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it compares in fp32")
 LENGTHS = st.integers(1, 4) | st.integers(1, 80)
 # For each prompt: its length, those of its completions, and whether each goes on from the middle of the one before.
 SHAPES = st.lists(st.tuples(LENGTHS, st.lists(LENGTHS, min_size=1, max_size=4), st.booleans()), min_size=1, max_size=3)
@@ -48,23 +55,34 @@ def groups_of(shape):
     return groups
 
 
-def assert_exact(ours, theirs, tolerance=1e-5):
+def assert_exact(ours, theirs):
+    """To 1e-5 in fp32. A GPU computes in bf16, which can also tip a token to another expert."""
     assert ours.keys() == theirs.keys()
-    largest = max(each.abs().max() for each in theirs.values())
+    largest = max(each.abs().max().item() for each in theirs.values())
     assert largest > 0
-    torch.testing.assert_close(ours, theirs, atol=tolerance * min(1, largest), rtol=tolerance)
+    if any(each.is_cuda for each in theirs.values()):
+        ours, theirs = (torch.cat([side[name].flatten() for name in theirs]) for side in (ours, theirs))
+        assert (ours - theirs).norm() < 0.15 * theirs.norm()
+    else:
+        torch.testing.assert_close(ours, theirs, atol=1e-5 * min(1, largest), rtol=1e-5)
+
+
+def both(family, path, lora, checkpointing):
+    """transformers' own model on the device, and ours."""
+    plain, model = make_model(family, lora).to(device()), make_model(family, lora).to(device()).train()
+    choose_kernels(model, device()) if path == "installed" else install(model, PATHS[path])
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return plain, model
 
 
 def compare(family, shape, path="portable", lora=False, checkpointing=False, weighted=False, offload=False):
     """The loss is not linear, as DPO's is not, unless it is `weighted`."""
-    groups, plain, model = groups_of(shape), make_model(family, lora), make_model(family, lora).train()
-    install(model, PATHS[path])
-    if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    groups, (plain, model) = groups_of(shape), both(family, path, lora, checkpointing)
     trees, sequences = list(map(Tree, groups)), [sequence for group in groups for sequence in group]
     counts = torch.tensor([count for tree in trees for count in tree.counts])
     weights = torch.arange(1, 1 + len(sequences)).cos() / counts.sum()
-    expected, each = one_at_a_time(plain, sequences, 0.8), weights.repeat_interleave(counts)
+    expected, each = one_at_a_time(plain, sequences, 0.8), weights.repeat_interleave(counts).to(device())
     with (
         patch.dict(memory.HEAD_CHUNK, {False: 50}),
         patch.object(attention, "BLOCK", 32),
@@ -74,8 +92,8 @@ def compare(family, shape, path="portable", lora=False, checkpointing=False, wei
         losses = (scores.total, each @ expected) if weighted else (each @ scores.logps.sin(), each @ expected.sin())
         for loss in losses:
             (2 * loss).backward()
-    torch.testing.assert_close(scores.logps, expected, atol=1e-5, rtol=1e-5)
-    assert losses[0].item() == pytest.approx(losses[1].item(), abs=1e-5)
+    assert_exact({"logps": scores.logps}, {"logps": expected})
+    assert losses[0].item() == pytest.approx(losses[1].item(), abs=LOSS_TOLERANCE)
     assert_exact(gradients(model), gradients(plain))
 
 
@@ -103,6 +121,7 @@ def test_every_architecture_that_is_packed_is_exact_and_has_its_size(family):
     assert Shape.of(model.config.to_dict()).parameters == pytest.approx(model.num_parameters(), rel=0.05)
 
 
+@on_a_cpu
 @pytest.mark.parametrize("path", PATHS)
 def test_an_example_does_not_feel_the_one_before_it(path):
     model, later = make_model("qwen3_5_text"), Sequence.of([9], [10, 11, 12])
@@ -117,6 +136,7 @@ def test_an_example_does_not_feel_the_one_before_it(path):
         torch.testing.assert_close(packed, alone, atol=1e-5, rtol=0)
 
 
+@on_a_cpu
 @pytest.mark.parametrize("options", [{"model_type": "phi"}, {"model_type": "mistral", "sliding_window": 8}])
 def test_any_other_architecture_is_padded_and_exact(options):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -159,47 +179,52 @@ def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(path):
     assert largest.size <= 2 * attention.BLOCK * tokens < tokens * 2000
 
 
-def on_two_ranks(rank, meeting):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", store=dist.FileStore(meeting, 2), rank=rank, world_size=2)
-    rng = random.Random(0)
+def on_two_ranks(rank, meeting, path):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if gpu := path == "installed":
+        torch.cuda.set_device(rank)
+    dist.init_process_group("nccl" if gpu else "gloo", store=dist.FileStore(meeting, 2), rank=rank, world_size=2)
+    rng, stage = random.Random(0), Dpo(kind="dpo", data=[{"path": "unused"}], loss="simpo", beta=1, margin=0)
     for family, lora in ((family, lora) for family in MAIN for lora in (False, True)):
-        plain, model = make_model(family, lora), make_model(family, lora).train()
-        install(model, Kernels())
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        plain, model = both(family, path, lora, checkpointing=True)
         shard(model)
-        drawn = [(rng.choice([2, 50]), [rng.randint(1, 70) for _ in range(rng.randint(1, 3))], lora) for _ in range(3)]
+        forward = Forward(model, 100)
+        groups = groups_of([(rng.choice([2, 50]), [rng.randint(1, 70), rng.randint(1, 70)], lora) for _ in range(3)])
+        sides = torch.stack([one_at_a_time(plain, [side]).mean() for group in groups for side in group]).view(-1, 2)
+        pairs = dpo_parts(forward, [Example(group, chosen=1) for group in groups], [], stage)
+        assert_sharded(pairs, model, -logsigmoid(sides[:, 0] - sides[:, 1]).mean(), plain)
         # One sequence alone leaves the second rank with nothing.
-        for shape in (drawn, [(32, [32], False)]):
-            groups, total = groups_of(shape), torch.zeros(())
-            for part in sft_parts(Forward(model, 100), groups):
-                (2 * part["loss"]).backward()
-                total += part["loss"].detach()
-            dist.all_reduce(total)
-            expected = -one_at_a_time(plain, [sequence for group in groups for sequence in group]).mean()
-            expected.backward()
-            assert total.item() == pytest.approx(expected.item(), abs=1e-5)
-            assert_exact({name: each.full_tensor() for name, each in gradients(model).items()}, gradients(plain))
+        for batch in (groups, groups_of([(32, [32], False)])):
+            expected = -one_at_a_time(plain, [sequence for group in batch for sequence in group]).mean()
+            assert_sharded(sft_parts(forward, batch), model, expected, plain)
     dist.destroy_process_group()
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it holds fp32 ranks on the CPU")
+def assert_sharded(parts, model, expected, plain):
+    total = torch.zeros((), device=device())
+    for part in parts:
+        (2 * part["loss"]).backward()
+        total += part["loss"].detach()
+    dist.all_reduce(total)
+    expected.backward()
+    assert total.item() == pytest.approx(expected.item(), abs=LOSS_TOLERANCE)
+    assert_exact({name: each.full_tensor() for name, each in gradients(model).items()}, gradients(plain))
+
+
+@on_a_cpu
 def test_two_sharded_ranks_are_exact_for_every_family(tmp_path):
-    torch.multiprocessing.start_processes(on_two_ranks, (str(tmp_path / "meeting"),), 2, start_method="fork")
+    torch.multiprocessing.start_processes(on_two_ranks, (str(tmp_path / "meeting"), "portable"), 2, start_method="fork")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_are_exact_for_every_family(tmp_path):
+    torch.multiprocessing.spawn(on_two_ranks, (str(tmp_path / "meeting"), "installed"), 2)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("family", MAIN)
-@pytest.mark.parametrize("checked", [False, True], ids=["portable", "compiled"])
-@settings(max_examples=5)
-@example(shape=AWKWARD)
-@given(shape=SHAPES)
-def test_on_a_gpu_packed_equals_one_at_a_time_as_nearly_as_bf16_can(family, checked, shape):
-    groups, plain, model = groups_of(shape), make_model(family).cuda(), make_model(family).cuda()
-    choose_kernels(model, model.device) if checked else install(model, Kernels())
-    loss = sum(part["loss"] for part in sft_parts(Forward(model), groups))
-    expected = -one_at_a_time(plain, [sequence for group in groups for sequence in group]).mean()
-    (loss + expected).backward()
-    assert loss.item() == pytest.approx(expected.item(), abs=0.03)
-    ours, theirs = (torch.cat([each.flatten() for each in gradients(side).values()]) for side in (model, plain))
-    assert (ours - theirs).norm() < 0.15 * theirs.norm()
+@settings(max_examples=10)
+@example(shape=AWKWARD, lora=True, checkpointing=True, weighted=True)
+@given(shape=SHAPES, lora=st.booleans(), checkpointing=st.booleans(), weighted=st.booleans())
+def test_packed_equals_one_at_a_time_on_a_gpu_s_kernels(family, shape, lora, checkpointing, weighted):
+    compare(family, shape, "installed", lora, checkpointing, weighted, offload=checkpointing)

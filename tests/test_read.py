@@ -129,6 +129,7 @@ def test_unknown_headers_are_never_taken_for_a_row(tmp_path):
         ("a.json", '[\n{"a": }]', "line 2"),
         ("a.json", '[\n{"a": 1},\n{"a": 2}', "line 3"),
         ("a.json", "[" * 100_000, "levels deep"),
+        ("a.csv", "```csv\ntext\na\n```", "code fence"),
         ("a.parquet", "x", "Parquet"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "damaged"),
         ("a.csv", 'text\na\n"b\nc\n', "line 3: a quote"),

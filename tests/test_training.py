@@ -188,13 +188,13 @@ def test_grpo_trains_on_the_very_ids_that_it_sampled(base, tmp_path, even_length
     trainer, (turn_end, text_end) = make_trainer(job, base), job.renderer.stop_ids
     # Letter by letter, where the tokenizer would use one token for the word.
     spelled = [id for letter in "Copy" for id in job.renderer.plain(letter)]
-    sampled, seen = [[*spelled, turn_end, text_end, text_end], [spelled[0], text_end]], []
-    monkeypatch.setattr(trainer, "_generate_single_turn", lambda *_: (sampled, None))
+    prompt, score, seen = job.data[0].sequences[0].ids, trainer.forward.score, []
+    sampled = [[*spelled, turn_end, text_end], [spelled[0], *5 * [text_end]]]
+    monkeypatch.setattr(trainer.model, "generate", lambda **_: torch.tensor([prompt + ids for ids in sampled]))
     monkeypatch.setattr(
-        grpo, "token_logps", lambda m, sequences, t: seen.extend(sequences) or token_logps(m, sequences, t)
+        trainer.forward, "score", lambda trees, *rest: seen.extend(trees[0].sequences) or score(trees, *rest)
     )
     trainer.run_batch([0], seed=1)
-    prompt = job.data[0].sequences[0].ids
     assert seen == [Sequence.of(prompt, [*spelled, turn_end]), Sequence.of(prompt, [spelled[0], text_end])]
 
 

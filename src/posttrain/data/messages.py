@@ -64,7 +64,7 @@ def _read(raw: Any) -> Iterator[tuple[Message, Any]]:
     given = fields(decoded(raw, "the messages") if isinstance(raw, str) and raw[:1] == "{" else raw, "a message")
     spelled = text(given.get("role", given.get("from", ""))).strip().lower()
     if spelled not in ROLES:
-        raise RowError(f"a message has the unknown role '{spelled[:20]}'")
+        raise RowError(f"a message has the unknown role '{spelled[:20]}'" if spelled else "a message has no role")
     role, content = ROLES[spelled], given.get("content", given.get("value", ""))
     if role == "tool" and not _has_parts(content) and isinstance(content, dict | list):
         content = _as_json(content)

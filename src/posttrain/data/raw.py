@@ -28,6 +28,8 @@ def check_decoded(text: str, label: str, line: int) -> None:
     if not text.isascii() and (found := _UNDECODED.search(text)):
         line += text.count("\n", 0, found.start())
         raise InputError(f"{label}, line {line} is not UTF-8 text. Save the file as UTF-8.")
+    if line == 1 and text.startswith("```"):
+        raise InputError(f"{label} is wrapped in a Markdown code fence. Remove its first and last line.")
     if line == 1 and "\0" in text[:4]:
         raise InputError(f"{label} is not UTF-8 text, and has no byte order mark to say what it is. Save it as UTF-8.")
 

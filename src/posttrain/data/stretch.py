@@ -5,6 +5,7 @@ from itertools import cycle, islice
 
 from posttrain.chat.render import Sequence
 from posttrain.data.examples import Example
+from posttrain.model.memory import STRETCH
 
 
 def stretched(example: Example, length: int) -> Example:
@@ -17,4 +18,13 @@ def stretched(example: Example, length: int) -> Example:
             longer.append(Sequence(sequence.ids + more, sequence.mask + [True] * len(more)))
         else:
             longer.append(Sequence.of(more + sequence.ids, []))
+    if len(longer) == 1 and any(longer[0].mask):
+        longer.append(_branch(longer[0]))
     return replace(example, sequences=longer, chosen=min(1, example.chosen))
+
+
+def _branch(sequence: Sequence) -> Sequence:
+    """With it, the row is as long as a conversation of several turns can make it."""
+    shared = len(sequence.ids) - int((STRETCH - 1) * (len(sequence.ids) - 1))
+    others = [max(0, id - 1) or 1 for id in sequence.ids[shared:]]
+    return Sequence.of(sequence.ids[:shared], others)

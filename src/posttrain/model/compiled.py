@@ -87,7 +87,8 @@ def attention_by_paths(
     """With more keys than queries, flash attention aligns its causal mask to the last of both, as a branch needs."""
 
     def attend(call: Call, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        keys, values = keys.index_select(0, call.keys), values.index_select(0, call.keys)
+        # In fp32, so that the gradients of a prompt's many copies add up in it.
+        keys, values = (x.float().index_select(0, call.keys).to(x.dtype) for x in (keys, values))
         return kernel(queries, keys, values, *call.bounds, softmax_scale=scale, causal=True)
 
     calls = row.plan(_calls)

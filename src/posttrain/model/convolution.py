@@ -18,7 +18,7 @@ Plain = Callable[[Tensor, Tensor], Tensor]
 
 def plain_convolution(x_BTC: Tensor, weight_CW: Tensor) -> Tensor:
     # As an image with its channels last, the input needs no copy.
-    image, kernel = x_BTC[:, None].permute(0, 3, 1, 2), weight_CW[:, None, None]
+    image, kernel = x_BTC[:, None].permute(0, 3, 1, 2), weight_CW[:, None, None].to(x_BTC.dtype)
     padded = functional.conv2d(image, kernel, padding=(0, weight_CW.shape[1] - 1), groups=len(weight_CW))
     return padded.permute(0, 2, 3, 1)[:, 0, : x_BTC.shape[1]]
 

@@ -82,16 +82,17 @@ def _packed(trees: list[Tree], device: torch.device) -> tuple[dict[str, object],
 def _padded(trees: list[Tree], device: torch.device) -> tuple[dict[str, object], Tensor]:
     """Padding goes on the right, where no causal layer can see it. That needs no mask."""
     sequences = [sequence for tree in trees for sequence in tree.sequences]
-    ids = pad_sequence([torch.tensor(sequence.ids[:-1]) for sequence in sequences], batch_first=True)
-    mask = pad_sequence([torch.tensor(sequence.mask[1:]) for sequence in sequences], batch_first=True)
+    ids = pad_sequence([torch.tensor(sequence.ids[:-1]).long() for sequence in sequences], batch_first=True)
+    mask = pad_sequence([torch.tensor(sequence.mask[1:]).bool() for sequence in sequences], batch_first=True)
     return {"input_ids": ids.to(device)}, mask.flatten().nonzero()[:, 0].to(device)
 
 
 def score_inputs(
     model: Model, inputs: dict[str, object], places: Tensor, offload: bool, *options: Any
 ) -> tuple[Tensor, ...]:
-    # Under gradient checkpointing, what is saved is each layer's input.
-    saving = torch.autograd.graph.save_on_cpu(pin_memory=not places.is_cpu) if offload else nullcontext()
+    # Under gradient checkpointing, what is saved is each layer's input. It is not pinned: torch rounds pinned blocks
+    # up to powers of two and keeps them, which could take all of a node's memory.
+    saving = torch.autograd.graph.save_on_cpu() if offload else nullcontext()
     with mixed_precision(keep_casts=False), saving:
         hidden = model.get_decoder()(**inputs, use_cache=False).last_hidden_state
     return tuple(score_hidden(model.get_output_embeddings(), hidden.flatten(0, 1).index_select(0, places), *options))

@@ -74,10 +74,11 @@ def install(model: Any, kernels: Kernels) -> None:
         layer.norm.forward = partial(_norm, kernels, layer.norm, layer.layer_norm_epsilon)
         # The compiled kernels for one token at a time are trusted only as far as their libraries are.
         own = sys.modules[type(layer).__module__]
-        if "convolution" not in kernels.libraries:
-            layer.causal_conv1d_update = own.torch_causal_conv1d_update
-        if "delta_rule" not in kernels.libraries:
-            layer.recurrent_gated_delta_rule = own.torch_recurrent_gated_delta_rule
+        step, rule = (operation in kernels.libraries for operation in ("convolution", "delta_rule"))
+        layer.causal_conv1d_update = (step and own.causal_conv1d_update) or own.torch_causal_conv1d_update
+        layer.recurrent_gated_delta_rule = (
+            rule and own.fused_recurrent_gated_delta_rule
+        ) or own.torch_recurrent_gated_delta_rule
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:

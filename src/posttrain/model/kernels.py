@@ -27,6 +27,7 @@ from posttrain.model.tree import Segment
 SEGMENTS = [(0, 70, -1, 0), (70, 75, 0, 70), (75, 145, 0, 70), (145, 147, -1, 0), (147, 167, 3, 2), (167, 176, 4, 22)]
 # bf16 alone is off by about 0.005.
 TOLERANCES = {torch.bfloat16: 0.05, torch.float32: 1e-3}
+COMPUTED_IN = {"cpu": torch.float32, "cuda": torch.bfloat16}
 MODULES = {"attention": "flash_attn", "convolution": "causal_conv1d", "delta_rule": "fla", "norm": "fla"}
 
 
@@ -133,12 +134,13 @@ def _results(call: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
 @torch.enable_grad()
 def _fault(kernels: Callable[[], Kernels], trial: Trial, row: Row) -> str | None:
     """The trusted side runs on the CPU."""
-    generator, dtype = torch.Generator().manual_seed(0), torch.float32 if row.device.type == "cpu" else torch.bfloat16
+    generator, dtype = torch.Generator().manual_seed(0), COMPUTED_IN[row.device.type]
     inputs = [torch.randn(shape, generator=generator).to(dtype).float() for shape in trial.shapes]
     expected, cut = _results(partial(_one_at_a_time, trial, row), inputs), len(inputs) - trial.weights
     try:
         moved = [x.to(row.device, dtype if index < cut else torch.float32) for index, x in enumerate(inputs)]
-        found = _results(partial(trial.packed, kernels()), moved)
+        as_in_training = torch.autocast(row.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+        found = _results(as_in_training(partial(trial.packed, kernels())), moved)
     except Exception as error:
         return f"fails ({type(error).__name__}: {error})"
     for index, (ours, exact) in enumerate(zip(found, expected, strict=True)):

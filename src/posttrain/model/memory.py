@@ -1,7 +1,7 @@
 """Predicting a stage's peak memory on one device, and choosing the token budget by it. This needs no torch.
 
-The figures for a CPU are fitted to `benchmarks/memory.py`. Those for a GPU are counted from the same code, with
-bf16 activations and compiled kernels, and have not been measured.
+The figures are counted from the tensors that each layer keeps. `benchmarks/memory.py` checks them on a CPU. For a
+GPU, with bf16 activations and compiled kernels, they have not been measured.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ HEAD_CHUNK = {False: 256, True: 1024}
 OVERHEAD = {False: 0.6 * GIB, True: 3 * GIB}
 SLACK = {False: 1.0, True: 1.1}
 # A tree may outgrow the budget to this many times its longest sequence, or a long prompt would never be shared.
-STRETCH = 1.25
+STRETCH = 1.5
 # A CPU is fastest while a layer's tensors stay in its cache. On a GPU, larger rows mean fewer gathers of weights.
 CPU_BUDGET = 2048
 GPU_BUDGETS = (32768, 16384, 8192, 4096, 2048)
@@ -41,6 +41,11 @@ def generation_tokens(budget: int) -> int:
 def longest_row(shape: Shape, stage: Stage, budget: int) -> int:
     """Both sides of a pair are in one row."""
     return max(budget, int((2 if isinstance(stage, Dpo) else STRETCH) * stage.length_limit(shape.context)))
+
+
+def offloaded_bytes(shape: Shape, stage: Stage, budget: int) -> int:
+    """What each rank keeps in the node's memory."""
+    return 4 * shape.hidden * shape.layers * longest_row(shape, stage, budget) if stage.offload_activations else 0
 
 
 def _layer_bytes(shape: Shape, stage: Stage, devices: Devices) -> tuple[float, float, float]:
@@ -93,7 +98,7 @@ def peak_bytes(shape: Shape, stage: Stage, devices: Devices, budget: int, tokens
     matrix = 4 * shape.embedding
     # The head's gradient waits for the embedding's where they are tied or sharded together.
     waiting = matrix if (shape.tied or devices.count > 1) and not stage.lora else 0
-    logits = HEAD_CHUNK[devices.gpu] * shape.vocabulary * (8 if devices.gpu else 4)
+    logits = HEAD_CHUNK[devices.gpu] * shape.vocabulary * (10 if devices.gpu else 4)
     head = (0 if stage.lora else matrix) + (matrix if devices.gpu else 0) + logits
     phases = [
         tokens * (kept + 20 * shape.hidden) + head,

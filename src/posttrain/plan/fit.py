@@ -34,7 +34,14 @@ def check_fit(steps: Iterable[Step], shape: Shape | None, site: Site) -> None:
         if shape is None or step.kind not in STAGE_KINDS or not (devices := devices_for(step, site)).memory:
             continue
         stage = stage_of(step)
-        if (peak := memory.fit(shape, stage, devices)[1]) > devices.memory:
+        budget, peak = memory.fit(shape, stage, devices)
+        node = site.cluster.node if site.cluster else None
+        if node and (moved := memory.offloaded_bytes(shape, stage, budget)) > node.memory / node.gpus * GIB:
+            raise InputError(
+                f"stages.{step.stage} would offload {moved / GIB:.0f} GiB from each GPU, and a node has "
+                f"{node.memory / node.gpus:.0f} for each. Lower max_length or micro_batch_tokens."
+            )
+        if peak > devices.memory:
             ways = "; ".join(f"`{way}`" for way in _ways_to_fit(shape, stage, devices))
             fix = f"It would fit with any of: {ways}." if ways else "Choose a smaller model."
             raise InputError(
@@ -64,6 +71,7 @@ def _ways_to_fit(shape: Shape, stage: Stage, devices: Devices) -> Iterator[str]:
     ]
     factors = [] if isinstance(stage, Grpo) else [2**power for power in range(1, 7) if nodes << power <= MOST_NODES]
     found = [way for way, changes in switches.items() if fits(changes)]
+    found = [way for way in found if stage.gradient_checkpointing or "offload" not in way]
     found += [f"resources: {{nodes: {nodes * more}}}" for more in factors if fits({}, more)][:1]
     found += [f"max_length: {limit}" for limit in lengths if fits({"max_length": limit})][:1]
     yield from found

@@ -45,8 +45,14 @@ def open_forward(context: Context, folder: Path, stage: Stage) -> tuple[Forward,
     if shape:
         gpu = device().type == "cuda"
         size = min(ranks.gather(torch.cuda.get_device_properties(device()).total_memory)) if gpu else None
-        devices = Devices(ranks.world_size(), gpu, size, compiled=gpu and PORTABLE not in kernels.values())
+        compiled = gpu and PORTABLE not in (kernels.get("attention"), kernels.get("delta_rule"))
+        devices = Devices(ranks.world_size(), gpu, size, compiled)
         budget, predicted = memory.fit(shape, stage, devices)
+        if size and predicted > size:
+            context.warn(
+                f"With these kernels, the longest row is predicted to need {predicted / memory.GIB:.0f} GiB, and the "
+                f"device has {size / memory.GIB:.0f}. Try a smoke run, or lower max_length."
+            )
     forward = Forward(model, budget, stage.pack, stage.offload_activations)
     figures = {"micro_batch_tokens": budget, "predicted_memory_gib": predicted and round(predicted / 2**30, 2)}
     print(f"Kernels: {kernels}. {'Packed' if forward.packed else 'Padded'} to {budget} tokens.")

@@ -28,7 +28,7 @@ def _compute(context: Context) -> Result:
     data = open_prepared(context)
     order = Order(data.train, context.stage, context.settings["seed"])
     needed = sorted({example for step in range(len(order)) for example in order[step]} | set(data.validation))
-    # Loaded as training loads it, so that the first margins are zero.
+    # Loaded as training loads it, so that the first margins are zero, apart from rounding.
     forward, how = open_forward(context, context.model, context.stage)
     shard(forward.model.eval())
     parts = {start: context.work.scratch / f"from-{start}.json" for start in range(0, len(needed), PAIRS_PER_SAVE)}

@@ -71,6 +71,8 @@ def test_a_new_evaluation_set_warns_before_it_costs_a_training_run(warm):
     added = [*ONLY_SFT, "eval.release.more.data=more.jsonl"]
     assert "decontaminate: [copy]" in warm.run(*added, command="plan").out
     assert warm.plan(*added, "sft.decontaminate=[copy]")["sft.train"]["reused"]
+    (warm.run_folder / "run.lock").write_text("{")
+    assert not warm.run(*ONLY_SFT).computed
 
 
 def test_own_rewards_serve_training_and_evaluation_and_are_keyed_by_content(warm):

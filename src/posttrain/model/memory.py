@@ -55,11 +55,9 @@ def _layer_bytes(shape: Shape, stage: Stage, devices: Devices) -> tuple[float, f
     # Each norm keeps fp32 tensors, and on a GPU each projection also its own bf16 copy of its input.
     common = shape.hidden * (32 if devices.gpu else 24) + 4 * narrow * shape.mlp
     common += (narrow * shape.mlp + 6 * narrow * shape.hidden) if stage.lora and stage.lora.dropout else 0
-    recurrence = (
-        5 * 2 * values
-        if devices.compiled
-        else 4 * values * (5 + (3 * 64 + 2 * shape.key_size) / max(64, shape.value_size) / 1.25)
-    )
+    # For each head, the portable rule keeps five vectors, three rows of a chunk's squares, and a 64th of a state.
+    portable = 3 * shape.key_size + 2 * shape.value_size + 3 * 64 + shape.key_size * shape.value_size / 64
+    recurrence = 5 * 2 * values if devices.compiled else 4 * shape.value_heads * portable
     linear = common + 2 * narrow * shape.convolved + 3 * narrow * values + recurrence
     full = common + queries * (8 + 4 * narrow + 4 * kernel)
     return linear, full, max(2 * narrow * shape.mlp, 2 * recurrence if devices.compiled else 1.2 * recurrence)

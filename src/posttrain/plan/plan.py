@@ -113,8 +113,10 @@ def reused(plan: Plan, finished: set[str]) -> set[str]:
 
 def retraining_warnings(plan: Plan, store: Store) -> list[str]:
     """A new evaluation set changes what decontamination removes, which few would expect to cost a training run."""
-    run = Run(store, plan.recipe.name)
-    earlier = {step.name: step for step in run.read_lock().steps} if (run.folder / "run.lock").is_file() else {}
+    try:
+        earlier = {step.name: step for step in Run(store, plan.recipe.name).read_lock().steps}
+    except (InputError, OSError):  # No lock yet, or a damaged one that this run will replace
+        return []
     for step in plan.wanted:
         old, trained = earlier.get(step.name), earlier.get(f"{step.stage}.train")
         if (

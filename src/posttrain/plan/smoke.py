@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from posttrain.plan.models import shape_of
+from posttrain.plan.models import KNOWN
 from posttrain.recipe.schema import Recipe, TinyBase
 from posttrain.store.results import Store
 from posttrain.store.runs import Run
@@ -11,7 +11,7 @@ from posttrain.store.spec import Image
 SUFFIX = "-smoke"
 STEPS = 2
 ITEMS = 2
-LARGE = 500_000_000
+SMALL = [name for name, shape in KNOWN.items() if shape.parameters < 500_000_000]
 
 
 def shrink(recipe: Recipe) -> Recipe:
@@ -40,7 +40,7 @@ def _checksums(images: dict[str, Image]) -> dict[str, str]:
 
 
 def smoke_warning(recipe: Recipe, store: Store, site: str, images: dict[str, Image]) -> str | None:
-    if isinstance(recipe.model, TinyBase) or ((shape := shape_of(recipe)) and shape.parameters < LARGE):
+    if isinstance(recipe.model, TinyBase) or recipe.model.partition("@")[0] in SMALL:
         return None
     for path in store.workdir.glob(f"runs/*{SUFFIX}/run.lock"):
         lock = Run(store, path.parent.name).read_lock()

@@ -17,6 +17,8 @@ COMMANDS = {
     "data": ("show_data", "show_data"),
     "score": ("score", "score"),
 }
+# Their reader may leave early, as `| head` does. For the others, a broken pipe is a failure.
+PRINTING = ("chat", "data", "score")
 
 
 def main(command: str, *arguments: str) -> int:
@@ -25,7 +27,7 @@ def main(command: str, *arguments: str) -> int:
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
     module, name = COMMANDS[command]
     function = getattr(import_module(f"posttrain.steps.{module}"), name)
-    if command in ("check", "plan", "chat", "data", "score"):
+    if command in ("check", "plan", *PRINTING):
         return function(**json.loads(arguments[0] if arguments else sys.stdin.read())) or 0
     return function(*arguments) or 0
 
@@ -36,7 +38,9 @@ if __name__ == "__main__":
     except PosttrainError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.status)
-    except BrokenPipeError:  # As after `| head`.
+    except BrokenPipeError:
+        if sys.argv[1] not in PRINTING:
+            raise
         os._exit(0)
     except KeyboardInterrupt:
         sys.exit(130)

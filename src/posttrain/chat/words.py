@@ -1,4 +1,4 @@
-"""Encoding text a word at a time, from memory. For ordinary prose this is several times as fast as the tokenizer."""
+"""Encoding text a word at a time, from memory. Ordinary prose repeats its words."""
 
 import json
 import re

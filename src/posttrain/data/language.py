@@ -42,5 +42,5 @@ def language_of(row: Row) -> str | None:
     if stated := row.get("language"):
         return str(stated)
     opening = " ".join(questions(row)[:1])[:200]
-    # Most rows are English, and this tells so twenty times as fast.
+    # Most rows are English, and this tells so without the detector.
     return "en" if opening.isascii() and len(_ENGLISH.intersection(opening.split())) > 1 else detect(opening)

@@ -1,7 +1,7 @@
 """The gated delta rule over a packed row, in portable PyTorch. Time and memory are linear in its length.
 
 All that stays within a chunk is computed for every chunk at once, and only the states pass from wave to wave. The
-backward pass is written out, which takes half the time and memory of autograd's.
+backward pass is written out, so that it keeps few tensors.
 
 In a chunk that starts from the state S, with G the running sum of g, and D[i, j] = exp(G[i] - G[j]) for j <= i:
 

@@ -15,14 +15,16 @@ from posttrain.data.examples import Example, Prepared, write_examples, write_spl
 from posttrain.model import memory
 from posttrain.model.forward import Forward
 from posttrain.model.hooks import Kernels, install
+from posttrain.model.rollout import Rollout
 from posttrain.model.shape import Shape
 from posttrain.recipe.stages import STAGE_KINDS, Stage
 from posttrain.rewards.length import Implementation as LengthReward
 from posttrain.rewards.scorer import Scorer
 from posttrain.train import metrics
-from posttrain.train.base import Job, WholeBatchTrainer
+from posttrain.train.base import WholeBatchTrainer
 from posttrain.train.dpo import DpoTrainer, pair_logps
 from posttrain.train.grpo import GrpoTrainer
+from posttrain.train.job import Job
 from posttrain.train.sft import SftTrainer
 from posttrain.train.speed import peak_flops
 
@@ -50,13 +52,21 @@ def _trainer(case: str, forward: Forward, folder: Path) -> tuple[WholeBatchTrain
         ((prompt, *replies),) = rows
         example = Example([Sequence.of(prompt, [])], row={"rewards": ["length"]})
         job = _job(
-            "grpo", [example], folder, rewards=["length"], group_size=len(replies), max_new_tokens=len(replies[0])
+            "grpo",
+            [example],
+            folder,
+            rewards=["length"],
+            group_size=len(replies),
+            max_new_tokens=len(replies[0]),
+            # The given replies were never sampled, so their log-probs are made up and must mask nothing.
+            mask_error_above=1e30,
+            health={"ignore": "drift"},
         )
         scorer = Scorer(job.stage.rewards)
         scorer.graders["length"] = ByFirstToken(job.stage.rewards[0], None)
         trainer = GrpoTrainer(forward, job, job.stage, scorer)
         if case != "grpo_step":
-            trainer.sample = lambda prompts: replies
+            trainer.sample = lambda *_: [Rollout(ids, [0.0] * len(ids)) for ids in replies]
         return trainer, 0
     examples = [
         Example([Sequence.of(prompt, reply) for reply in replies], len(replies) - 1) for prompt, *replies in rows
@@ -95,7 +105,7 @@ def step(case: str, vocabulary: int = cases.VOCABULARY, tokens: int = 0) -> dict
         folder = Path(name)
         trainer, before = (_long_trainer(forward, tokens, folder), 0) if tokens else _trainer(case, forward, folder)
         trainer.add_callback(clock)
-        trainer._save_checkpoint = lambda *_: None
+        trainer.save = lambda *_: None
         trainer.train()
         line = metrics.read(trainer.job.metrics)[-1]
     flops, predicted = (

@@ -1,20 +1,15 @@
 #!/usr/bin/env bash
 # Usage: ci/with-cluster.sh COMMAND...
 # Runs the command beside an OCI registry and a two-node Slurm with LUMI's limits, then stops them.
-# All of it has a network of its own with only loopback, since torchrun would listen on every address.
 set -euo pipefail
-if [ $$ != 1 ]; then
-    exec unshare --net --pid --mount-proc --uts --fork --kill-child "$0" "$@"
+if [ "${1:-}" != --inside ]; then
+    exec "$(dirname "$0")/with-loopback.sh" "$0" --inside "$@"
 fi
-
-hostname localhost
-ip link set lo up
-ip address add 127.0.0.2/8 dev lo # With no second address, name lookups fail.
+shift
 
 state=$(mktemp -d)
 chmod 755 "$state"
 export SLURM_CONF=$state/slurm.conf TEST_REGISTRY=127.0.0.1:15000
-# When this process ends, the kernel ends every other one in its namespace.
 trap 'scancel --me || true; rm -rf "$state"' EXIT
 
 cat >"$state/registry.yml" <<END

@@ -3,7 +3,8 @@
 # What each image holds besides posttrain's `local` extra.
 images:
   train: []
-  vllm: ["verl==0.9.1", "TransferQueue==0.1.11", "hydra-core>=1.3", "ray"]
+  # veRL imports the last three without declaring them.
+  vllm: ["verl==0.9.1", "TransferQueue==0.1.11", "hydra-core>=1.3", "ray", "cachetools", "fastapi", "uvicorn"]
   # lm-eval's math extra and veRL's Hydra need different ANTLR runtimes, so they never share an image.
   eval: ["lm-eval[math,ruler]", "ray"]
 

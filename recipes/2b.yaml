@@ -35,6 +35,7 @@ stages:
     learning_rate: 1e-6
     warmup: 0.1
   grpo:
+    backend: verl                        # `trl` needs no vllm image, and has one device
     data:
       - hub: allenai/Dolci-Instruct-RL
         where:

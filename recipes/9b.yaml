@@ -5,4 +5,4 @@ model: Qwen/Qwen3.5-9B-Base
 stages:
   sft: {learning_rate: 1e-5, offload_activations: true, resources: {nodes: 2}}
   dpo: {learning_rate: 5e-7, offload_activations: true, resources: {nodes: 2}}
-  grpo: {lora: true, learning_rate: 1e-5}  # GRPO has one device, which cannot hold all of 9B's optimiser state.
+  grpo: {lora: true, learning_rate: 1e-5}  # With LoRA, the stage also fits TRL's one device.

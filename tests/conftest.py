@@ -16,6 +16,7 @@ from posttrain.launch.runtime import Runtime
 from posttrain.launch.worker import Worker
 from posttrain.model.tiny import write_random_base
 from posttrain.recipe.site import Site
+from posttrain.rewards.math import Implementation as MathReward
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -40,6 +41,12 @@ def renderer(base):
     return Renderer(base)
 
 
+@pytest.fixture
+def even_length_reward(monkeypatch):
+    """A reward that a random model sometimes earns."""
+    monkeypatch.setattr(MathReward, "score", lambda self, reply, row: len(reply.answer) % 2)
+
+
 @pytest.fixture(scope="session")
 def warm_worker(tmp_path_factory):
     command = Runtime(Site(name="test")).command(
@@ -53,6 +60,7 @@ def warm_worker(tmp_path_factory):
 def project(tmp_path, base, monkeypatch, capsys):
     """A folder with data and a small recipe, for the real command line."""
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "odd.py").write_text("def reward(completion): return len(completion) % 2")
     for name in ("POSTTRAIN_SITE", "POSTTRAIN_WORKDIR", "POSTTRAIN_ACCOUNT", "POSTTRAIN_REGISTRY", "SBATCH_ACCOUNT"):
         monkeypatch.delenv(name, raising=False)
     return Project(tmp_path, base, capsys)

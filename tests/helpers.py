@@ -1,4 +1,5 @@
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -20,11 +21,17 @@ from posttrain.cli.main import main
 from posttrain.data import toy
 from posttrain.data.examples import Prepared, tokenise, write_examples, write_split
 from posttrain.data.normalise import normalise
+from posttrain.model.forward import Forward
+from posttrain.model.load import load_model
 from posttrain.recipe.rewards import Rewards
 from posttrain.recipe.stages import STAGE_KINDS
 from posttrain.rewards.base import Group
 from posttrain.rewards.scorer import Scorer
-from posttrain.train.base import Job
+from posttrain.train.dpo import DpoTrainer
+from posttrain.train.fit import fit
+from posttrain.train.grpo import GrpoTrainer
+from posttrain.train.job import Job
+from posttrain.train.sft import SftTrainer
 
 ROOT = Path(__file__).parents[1]
 TIMINGS = ("seconds", "tokens_per_second", "mfu", "peak_memory_gib")
@@ -133,10 +140,26 @@ def make_job(folder, model, rows, kind="sft", progress=lambda *_: None, **settin
     written = {"kind": kind, "data": [{"path": "unused"}], "gradient_checkpointing": False, **extra, **settings}
     stage, renderer = STAGE_KINDS[kind].model_validate(written), Renderer(model)
     (folder / "scratch").mkdir(parents=True, exist_ok=True)
-    rows = [normalise(row, stage.rows) | ({"rewards": ["math"]} if kind == "grpo" else {}) for row in rows]
+    routed = {"rewards": [reward.label for reward in stage.rewards]} if kind == "grpo" else {}
+    rows = [normalise(row, stage.rows) | routed for row in rows]
     write_examples(folder, [tokenise(row, renderer, 512).compact() for row in rows])
     write_split(folder, list(range(len(rows))), [])
     return Job(stage, 0, Prepared(folder, folder / "examples.arrow"), renderer, folder / "scratch", progress)
+
+
+def make_trainer(job, folder):
+    model = Forward(load_model(folder, training=True), job.stage.micro_batch_tokens or 2048)
+    if job.stage.kind == "dpo":
+        return DpoTrainer(model, job, job.stage, dict.fromkeys(job.data.train, (-10.0, -12.0)))
+    if job.stage.kind == "sft":
+        return SftTrainer(model, job)
+    reference = Forward(load_model(folder)) if job.stage.kl else None
+    return GrpoTrainer(model, job, job.stage, Scorer(job.stage.rewards), reference)
+
+
+def train(folder, base, kind="sft", rows=None, **settings):
+    job = make_job(folder, base, rows or toy.rows(kind)[:8], kind, **settings)
+    return fit(make_trainer(job, base), base, folder / "out")
 
 
 @dataclass
@@ -189,3 +212,19 @@ class Project:
 
     def stored(self, name):
         return json.loads((self.run_folder / name).read_text())
+
+
+def assert_safeguards(run):
+    """What `verl_probe.py` found."""
+    found = json.loads((run / "probe.json").read_text())
+    assert "a server that never got the weights" in found["unsynced"]
+    assert (found["versions"], found["drained"], found["validated_at"]) == ([0, 0], 1, 2)
+    assert "rollouts failed, the first because of ActorDiedError" in found["killed"]
+    assert "loss is nan at step 3" in found["not_finite"] and "is checkpoint-2" in found["not_finite"]
+    assert found["last_good"]
+    return found
+
+
+def gain(lines):
+    rewards = [line["reward"] for line in lines]
+    return statistics.fmean(rewards[-5:]) - statistics.fmean(rewards[:5])

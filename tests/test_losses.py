@@ -12,11 +12,11 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 
 from posttrain.chat.render import Sequence
 from posttrain.data.examples import Example
-from posttrain.model.forward import Forward
+from posttrain.model.forward import Forward, token_logps
 from posttrain.model.load import load_model
-from posttrain.recipe.stages import Dpo, GrpoTrlOptions, TrlOptions
+from posttrain.recipe.stages import Dpo, Grpo, GrpoTrlOptions, TrlOptions
 from posttrain.train.dpo import dpo_parts, pair_logps
-from posttrain.train.grpo import advantages, policy_parts
+from posttrain.train.policy import Batch, Sample, policy_parts
 from posttrain.train.sft import sft_parts
 
 PROMPT = [5, 6, 7, 8]
@@ -94,16 +94,40 @@ def test_simpo_equals_trl_however_the_batch_is_split(model, budget, monkeypatch)
 
 
 @BUDGETS
-def test_grpo_equals_trl_however_the_batch_is_split(model, stock, budget):
-    gains = [1.2, -0.7, 0.0, -0.5]
-    ours = gradient(model, policy_parts(Forward(model, *budget), [SEQUENCES], [gains], 0.7))
-    trainer = stock(GRPOTrainer, GRPOConfig, {"prompt": "a"}, {"reward_funcs": len}, temperature=0.7, loss_type="dapo")
-    trainer.current_gradient_accumulation_steps = 1
-    ids, attention, mask = batch()
+@pytest.mark.parametrize("loss_type", ["dapo", "dr_grpo"])
+@pytest.mark.parametrize("later", [False, True], ids=["first update", "clipped, with KL"])
+def test_grpo_equals_trl_however_the_batch_is_split(model, base, stock, budget, loss_type, later):
+    gains, (ids, attention, mask) = [1.2, -0.7, 0.0, -0.5], batch()
+    settings = {"updates": 2, "clip_low": 0.1, "clip_high": 0.28, "kl": 0.3} if later else {}
+    stage = Grpo(kind="grpo", data=DATA, rewards=["math"], temperature=0.7, **settings)
+    with torch.no_grad():
+        old = token_logps(model, SEQUENCES, 0.7)
+    samples = [Sample(*each) for each in zip(SEQUENCES, gains, map(torch.Tensor.tolist, old), strict=True)]
+    divisor = mask.sum().item() if loss_type == "dapo" else len(gains) * 16
+    parts = []
+
+    def update():
+        parts.clear()
+        torch.manual_seed(0)
+        for parameter in model.parameters():
+            parameter.data = parameter.data + 0.004 * torch.randn_like(parameter)
+
+    reference = Forward(load_model(base), *budget) if later else None
+    for part in policy_parts(Forward(model, *budget), Batch([samples], divisor), stage, reference, update):
+        parts.append(part)
+    loss, direction = gradient(model, parts)
+    assert not later or 0 < sum(part["clipped"] for part in parts) < mask.sum() / 2
+
+    options = {"loss_type": loss_type, "max_completion_length": 16, "epsilon": 0.1, "epsilon_high": 0.28}
+    trainer = stock(GRPOTrainer, GRPOConfig, {"prompt": "a"}, {"reward_funcs": len}, temperature=0.7, **options)
+    trainer.current_gradient_accumulation_steps, trainer.beta = 1, stage.kl
+    trainer.args.use_bias_correction_kl = False
     inputs = {"advantages": torch.tensor(gains), "num_items_in_batch": mask.sum()}
     inputs |= {"prompt_ids": ids[:, :4], "prompt_mask": attention[:, :4]}
     inputs |= {"completion_ids": ids[:, 4:], "completion_mask": attention[:, 4:]}
-    assert_same_gradient(ours, gradient(model, [{"loss": trainer.compute_loss(model, inputs)}]))
+    inputs |= dict.fromkeys(("old_per_token_logps", "ref_per_token_logps"), pad_sequence(old, batch_first=True))
+    theirs = gradient(model, [{"loss": trainer.compute_loss(model, inputs)}])
+    assert_same_gradient((loss * stage.updates, direction), theirs)
 
 
 @BUDGETS
@@ -120,12 +144,6 @@ def test_the_z_loss_is_the_mean_squared_normaliser(model, kind, budget):
     normalisers = model(ids, attention_mask=attention).logits[:, :-1].logsumexp(-1)[mask[:, 1:].bool()]
     added, plain = gradient(model, [{"loss": 0.1 * normalisers.square().mean()}]), loss(0)
     assert_same_gradient(loss(0.1), (plain[0] + added[0], plain[1] + added[1]))
-
-
-def test_a_reply_without_a_verdict_is_left_out_of_its_group():
-    assert advantages([1, 0, 0, 1]) == pytest.approx([0.866, -0.866, -0.866, 0.866], abs=1e-3)
-    assert advantages([1, None, 0]) == pytest.approx([0.707, 0, -0.707], abs=1e-3)
-    assert advantages([1, None, 1]) == advantages([None, None, None]) == [0, 0, 0]
 
 
 def test_a_side_with_several_turns_sums_them(model):

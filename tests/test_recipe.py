@@ -8,11 +8,12 @@ from posttrain import shipped
 from posttrain.errors import InputError
 from posttrain.recipe.evaluation import TASK_KINDS, Eval, Gates
 from posttrain.recipe.load import load_recipe, load_site
-from posttrain.recipe.rewards import REWARD_KINDS
+from posttrain.recipe.rewards import REWARD_KINDS, Serving
+from posttrain.recipe.rl import Health, ValidationSampling, VerlOptions
 from posttrain.recipe.schema import Recipe
 from posttrain.recipe.site import CpuJobClass, Node, Partition, Site, Slurm
 from posttrain.recipe.source import Condition, Source
-from posttrain.recipe.stages import STAGE_KINDS, GrpoTrlOptions, Lora
+from posttrain.recipe.stages import STAGE_KINDS, GrpoTrlOptions, Lora, Resources
 
 SMALL = "model: owner/name\nstages:\n  sft:\n    data: [{path: rows.jsonl}]\n"
 
@@ -158,5 +159,6 @@ def test_the_manual_names_every_key():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     schemas = [Recipe, Site, Source, Eval, Gates, Lora, GrpoTrlOptions, *STAGE_KINDS.values(), *TASK_KINDS.values()]
     schemas += [*REWARD_KINDS.values(), Condition]
+    schemas += [Health, ValidationSampling, VerlOptions, Resources, Serving]
     schemas += [Slurm, Node, Partition, CpuJobClass]
     assert {key for schema in schemas for key in schema.written_keys() if f"`{key}`" not in manual} == set()

@@ -1,28 +1,22 @@
-import math
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import TIMINGS, make_job, read_rows, same_weights, user, weights
+from helpers import TIMINGS, make_job, make_trainer, read_rows, same_weights, train, user, weights
 from safetensors.torch import load_file, save_file
 
 from posttrain.chat.render import Renderer, Sequence
 from posttrain.data import toy
-from posttrain.errors import PausedError, StepError
-from posttrain.model.forward import Forward, token_logps
+from posttrain.errors import PausedError
+from posttrain.model.forward import token_logps
 from posttrain.model.generate import generate
 from posttrain.model.load import load_model
-from posttrain.rewards.math import Implementation as MathReward
-from posttrain.rewards.scorer import Scorer
 from posttrain.steps import reference
 from posttrain.steps.context import Context
 from posttrain.store.results import Work
-from posttrain.train import grpo
-from posttrain.train.dpo import DpoTrainer
 from posttrain.train.fit import fit
 from posttrain.train.order import Order
-from posttrain.train.sft import SftTrainer
 
 
 class Killed(Exception):
@@ -37,33 +31,11 @@ def killed_at(last):
     return progress
 
 
-def make_trainer(job, folder):
-    model = Forward(load_model(folder, training=True), job.stage.micro_batch_tokens or 2048)
-    if job.stage.kind == "dpo":
-        return DpoTrainer(model, job, job.stage, dict.fromkeys(job.data.train, (-10.0, -12.0)))
-    return (
-        SftTrainer(model, job)
-        if job.stage.kind == "sft"
-        else grpo.GrpoTrainer(model, job, job.stage, Scorer(job.stage.rewards))
-    )
-
-
-def train(folder, base, kind="sft", rows=None, **settings):
-    job = make_job(folder, base, rows or toy.rows(kind)[:8], kind, **settings)
-    return fit(make_trainer(job, base), base, folder / "out")
-
-
 def curve(folder):
     return [
         {key: value for key, value in line.items() if key not in TIMINGS}
         for line in read_rows(folder / "out/metrics.jsonl")
     ]
-
-
-@pytest.fixture
-def even_length_reward(monkeypatch):
-    """A reward that a random model sometimes earns."""
-    monkeypatch.setattr(MathReward, "score", lambda self, reply, row: len(reply.answer) % 2)
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2, "dropout": 0.1}], ids=["full", "lora"])
@@ -184,13 +156,14 @@ def test_a_saved_model_holds_its_adapter_in_every_kind_of_layer(base, tmp_path):
 
 
 def test_grpo_trains_on_the_very_ids_that_it_sampled(base, tmp_path, even_length_reward, monkeypatch):
-    job = make_job(tmp_path, base, toy.rows("grpo")[:1], "grpo", group_size=2, batch_size=1)
+    job = make_job(tmp_path, base, toy.rows("grpo")[:1], "grpo", group_size=2, batch_size=1, max_new_tokens=6)
     trainer, (turn_end, text_end) = make_trainer(job, base), job.renderer.stop_ids
     # Letter by letter, where the tokenizer would use one token for the word.
     spelled = [id for letter in "Copy" for id in job.renderer.plain(letter)]
     prompt, score, seen = job.data[0].sequences[0].ids, trainer.forward.score, []
     sampled = [[*spelled, turn_end, text_end], [spelled[0], *5 * [text_end]]]
-    monkeypatch.setattr(trainer.model, "generate", lambda **_: torch.tensor([prompt + ids for ids in sampled]))
+    forced = iter(zip(*sampled, strict=True))
+    monkeypatch.setattr(torch, "multinomial", lambda *_, **__: torch.tensor(next(forced))[:, None])
     monkeypatch.setattr(
         trainer.forward, "score", lambda trees, *rest: seen.extend(trees[0].sequences) or score(trees, *rest)
     )
@@ -201,15 +174,8 @@ def test_grpo_trains_on_the_very_ids_that_it_sampled(base, tmp_path, even_length
 def test_trl_options_take_effect(base, tmp_path):
     job = make_job(tmp_path, base, toy.rows("grpo")[:1], "grpo", batch_size=1, trl={"top_k": 1, "adam_beta2": 0.5})
     trainer = make_trainer(job, base)
-    assert len({tuple(reply) for reply in trainer.sample([[5, 6]] * 8)}) == 1
+    assert len({tuple(reply.ids) for reply in trainer.sample([[5, 6]] * 8, trainer.referee.training)}) == 1
     assert trainer.create_optimizer().defaults["betas"][1] == 0.5
-
-
-def test_a_loss_that_is_not_finite_stops_training(base, tmp_path):
-    trainer = make_trainer(make_job(tmp_path, base, toy.rows("sft")[:8], steps=3), base)
-    trainer.model.model.norm.weight.data[0] = math.nan
-    with pytest.raises(StepError, match="loss is nan at step 1"):
-        trainer.train()
 
 
 def test_reference_log_probs_are_the_same_after_a_resume(base, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     container:
       image: python:3.11-bookworm
       options: --privileged  # Apptainer mounts images, and the test cluster has its own namespaces.

@@ -28,7 +28,7 @@ def checkpoints(cluster):
 def test_slurm_with_lumi_s_limits_accepts_the_real_recipes(cluster, model, smoke):
     assert cluster.project("plan", model, "--site", "lumi", "--account", "p", "--scripts", "out", *smoke).status == 0
     scripts = list(Path("out").iterdir())
-    assert len(scripts) == (1 if smoke else 10)
+    assert len(scripts) == (1 if smoke else 11)
     for script in scripts:
         cluster("sbatch", "--test-only", script)
 
@@ -184,6 +184,9 @@ def test_doctor_checks_each_image_on_two_nodes(cluster, images):
     for image in images:
         assert findings[f"{image}: all-reduce"]["detail"].startswith("2 ranks")
         assert findings[f"{image}: training"]["verdict"] == "ok"
+    if "vllm" in images:
+        assert "2 learners of 2 devices" in findings["verl: weight sync"]["detail"]
+        assert "2 learners of 4 devices" in findings["verl-split: weight sync"]["detail"]
 
 
 @pytest.mark.drill

@@ -9,10 +9,11 @@ from posttrain.cli import common
 from posttrain.errors import InputError
 from posttrain.files import write_text
 from posttrain.launch import submit
-from posttrain.launch.runtime import Runtime, expected_runtime
+from posttrain.launch.runtime import Runtime, expected_runtime, image_names
 from posttrain.launch.scripts import job_script, new_folders
 from posttrain.plan.checks import memory_floor
 from posttrain.plan.estimates import estimate
+from posttrain.plan.fit import check_fit
 from posttrain.plan.plan import reused
 from posttrain.recipe.load import load_recipe
 from posttrain.report.tables import estimates_table, planned_jobs_table, table
@@ -39,14 +40,18 @@ def plan(
     """Check a recipe, and show what a run would compute and reuse. Needs no network."""
     sets = common.assignments(repeated, joined)
     where = common.open_site(site, workdir, sets, account, flavor, needs=("workdir", "image_dir") if scripts else ())
-    runtime = expected_runtime(where, dev)
-    made = common.plan_on(runtime, load_recipe(recipe, sets), until, rerun, smoke)
+    loaded = load_recipe(recipe, sets)
+    runtime = expected_runtime(where, dev, image_names(loaded))
+    made = common.plan_on(runtime, loaded, until, rerun, smoke)
     run = Run(Store(Path(where.workdir)), made.recipe.name)
     jobs = submit.jobs_for(submit.outstanding(made, run), made, runtime, run) if where.cluster else []
     if scripts:
         _write_scripts(jobs, runtime.passing(judge.key_variable for judge in made.recipe.judges), run, scripts)
     kept, memory = reused(made, set(run.store.finished(made.steps))), memory_floor(made.recipe)
     to_run = [step for step in made.wanted if step.id not in kept]
+    made.warnings.extend(filter(None, [runtime.missing_for(to_run)]))
+    if not where.cluster:
+        check_fit(to_run, None, where)
     estimates = estimate(to_run, made.shape(run.store), where, run.store)
     unresolved = [f"{hub}@{revision}" for _, hub, revision in sorted(made.unresolved)]
     if as_json:

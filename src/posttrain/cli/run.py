@@ -7,7 +7,7 @@ from posttrain.cli import common
 from posttrain.errors import GateError
 from posttrain.launch import follow
 from posttrain.launch.progress import console
-from posttrain.launch.runtime import Runtime, open_runtime
+from posttrain.launch.runtime import Runtime, image_names, open_runtime
 from posttrain.launch.start import start
 from posttrain.plan.plan import Plan
 from posttrain.recipe.load import load_recipe
@@ -35,7 +35,7 @@ def run(
     """Run or submit a recipe. Run again, it reuses what is finished and resumes what is not."""
     sets = common.assignments(repeated, joined)
     where, loaded = common.open_site(site, workdir, sets, account, flavor), load_recipe(recipe, sets)
-    runtime = open_runtime(where, dev)
+    runtime = open_runtime(where, dev, image_names(loaded))
     plan = common.plan_on(runtime, loaded, until, rerun, smoke, online=True)
     this = Run(Store(Path(where.workdir)), plan.recipe.name)
     try:

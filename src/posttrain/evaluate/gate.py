@@ -1,10 +1,12 @@
 """The verdict on one stage: its scores against its parent's and the base's, item by item."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from posttrain.evaluate.paired import Paired, holm_levels
+from posttrain.recipe.assertions import parse
 from posttrain.recipe.evaluation import Gates
 from posttrain.recipe.schema import BASE
 
@@ -36,7 +38,22 @@ def _task(score: str) -> str:
     return score.partition("@")[0]
 
 
-def judge(stage: str, parent: str, evals: dict[str, Scores], rules: Rules, inherited: dict[str, Any]) -> dict[str, Any]:
+def check_metrics(sentence: str, lines: list[dict[str, Any]]) -> Check:
+    """One of the stage's own `checks`. What was not measured does not pass."""
+    assertion = parse(sentence)
+    value = assertion.value(lines)
+    verdict = "pass" if assertion.holds(value) else "fail"
+    return {"score": sentence, "against": "metrics", "value": value, "verdict": verdict}
+
+
+def judge(
+    stage: str,
+    parent: str,
+    evals: dict[str, Scores],
+    rules: Rules,
+    inherited: dict[str, Any],
+    own_checks: Sequence[Check] = (),
+) -> dict[str, Any]:
     """`inherited` is what the parent's gate accepted: this one runs only if that passed or was overridden."""
     accepted: dict[str, Any] = {"baselines": {}, "floors": [], "gaps": []} | inherited
     names = list(evals[BASE] | evals[stage])
@@ -59,6 +76,7 @@ def judge(stage: str, parent: str, evals: dict[str, Scores], rules: Rules, inher
             verdict = "fail" if mean < floor - ROUNDING else "pass"
             checks.append({"score": name, "against": "min", "min": floor, "after": mean, "verdict": verdict})
     _decide(paired, rules, family=rules.comparisons * len(names))
+    checks += own_checks
 
     stopping = ("fail", "inconclusive") if rules.gates.strict else ("fail",)
     failed = [check for check in checks if check["verdict"] in stopping]
@@ -109,6 +127,9 @@ def _accept(stage: str, accepted: dict[str, Any], checks: list[Check], failed: l
 
 
 def describe(check: Check) -> str:
+    if "value" in check:
+        found = "it was not measured" if check["value"] is None else f"it is {check['value']:.6g}"
+        return f"{check['score']}: {found}"
     if "gap" in check:
         return f"{check['score']}: the results of {check['against']} are missing, not finite or for other items"
     if "min" in check:

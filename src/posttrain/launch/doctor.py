@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
 
 from posttrain.errors import InputError, PosttrainError
@@ -36,7 +37,9 @@ ADVICE = {
     "all-reduce": "Check the site's env (NCCL_SOCKET_IFNAME), and run again with --nodes 1 to rule out the network.",
     "kernels": "Its log has the traceback. Try the other flavour.",
     "training": "Its log has the traceback.",
+    "vllm": "Its log has vLLM's own messages. Until it is mended, GRPO can sample with `engine: transformers`.",
 }
+ON_VERL = {"weight sync": "Until it is mended, try `engine: transformers`, or `backend: trl`."}
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def _images(site: Site) -> Iterator[Finding]:
             about = f"{flavor}, {image.labels.get('posttrain.versions')}"
             yield Finding(f"image {name}", *((WARNING, stale[0]) if stale else (OK, about)))
         else:
-            fix = f"{current_path(site, name, flavor)} is absent. Runs do without; `make image-{name}` builds it."
+            fix = f"{current_path(site, name, flavor)} is absent. `make image-{name}` builds it."
             yield Finding(f"image {name}", WARNING, fix)
 
 
@@ -116,17 +119,21 @@ def _accepted(site: Site, nodes: int) -> str:
 
 
 def _steps(runtime: Runtime, nodes: int) -> list[Step]:
+    wanted: dict[str, dict[str, object]] = {name: {"image": name} for name in runtime.images or ["local"]}
+    if "vllm" in runtime.images or (not runtime.images and find_spec("verl")):
+        # Weights reach a sampler in one way on a shared device, and in another on its own.
+        wanted |= {name: {"image": "vllm", "asynchronous": "split" in name} for name in ("verl", "verl-split")}
     steps = []
-    for name in runtime.images or ["local"]:
-        settings = {"image": name, "stage": {"resources": {"nodes": nodes}}}
+    for name, own in wanted.items():
+        settings = own | {"stage": {"resources": {"nodes": nodes}}}
         facts = {"kind": "doctor", "revision": REVISIONS["doctor"], "key": hash_json(settings)}
         steps.append(Step.model_validate(facts | {"name": f"{name}.doctor", "stage": name, "settings": settings}))
     return steps
 
 
 def _job(steps: list[Step], runtime: Runtime, run: Run) -> Job:
-    job = single_job("checks", [runtime.spec(step, run) for step in steps], runtime.site, "30m")
-    return job.model_copy(update={"keep_going": True, "hang_after": min(job.hang_after, 420)})
+    job = single_job("checks", [runtime.spec(step, run) for step in steps], runtime.site, "45m")
+    return job.model_copy(update={"keep_going": True, "hang_after": min(job.hang_after, 900)})
 
 
 def check_inside(site: Site, nodes: int, dev: bool) -> Iterator[Finding]:
@@ -153,11 +160,13 @@ def check_inside(site: Site, nodes: int, dev: bool) -> Iterator[Finding]:
 def _findings(step: Step, run: Run, runtime: Runtime, failure: str, log: str | None) -> Iterator[Finding]:
     manifest = run.store.manifest(step.id)
     passed = manifest.result if manifest else run.store.work(step.id).noted("checks") or {}
-    for check, advice in ADVICE.items():
+    for check, advice in (ON_VERL if "asynchronous" in step.settings else ADVICE).items():
+        if manifest and check not in passed:
+            continue  # The image is older than this check.
         if check not in passed:
             flavor = image.flavor if (image := runtime.image_for(step)) else None
             other = {"rocm6": "rocm7", "rocm7": "rocm6"}.get(flavor or "")
-            change = f" If it persists, try `make image-{step.stage} FLAVOR={other}`." if other else ""
+            change = f" If it persists, try `make image-{step.settings['image']} FLAVOR={other}`." if other else ""
             yield Finding(f"{step.stage}: {check}", PROBLEM, f"{failure}\n{advice}{change}\nSee {log or run.folder}.")
             return
         yield Finding(f"{step.stage}: {check}", OK, passed[check])

@@ -16,12 +16,14 @@ from posttrain.launch.runtime import Runtime
 from posttrain.plan.plan import Plan
 from posttrain.plan.sources import Identities
 from posttrain.recipe.load import read_recipe
+from posttrain.recipe.rewards import FUNCTION
 from posttrain.recipe.schema import Recipe
 from posttrain.recipe.site import Site
 from posttrain.report.sameness import changed_files
 from posttrain.store.runs import RunLock
 from posttrain.store.spec import Image, Step, check_format
 
+PATH_KEYS = ("path", "model", "held_out", "callback")
 REPORT = "reproduction.json"
 
 
@@ -39,8 +41,7 @@ def images_for(site: Site, tag: str | None, original: RunLock | None) -> dict[st
         raise InputError("Give TAG=, or --tag: there is no run in images to take them from.")
     if tag is None:
         return {name: transfer.pull_again(site, image) for name, image in used.items()}
-    offered = {name: flavor for name, flavor in site.images.items() if name != "vllm"}
-    flavors = {name: image.flavor for name, image in used.items()} or offered
+    flavors = {name: image.flavor for name, image in used.items()} or site.images
     return {image.name: image for image in transfer.pull(site, flavors, tag)}
 
 
@@ -66,7 +67,8 @@ def _local_paths(node: Any) -> Iterator[str]:
         yield from (str(path.resolve()) for path in Path(node).rglob("*") if path.is_symlink() and path.exists())
     elif isinstance(node, dict | list):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _local_paths(child) if key in ("path", "model", "held_out") or not isinstance(child, str) else []
+            child = found["path"] if key == "callback" and (found := FUNCTION.fullmatch(str(child))) else child
+            yield from _local_paths(child) if key in PATH_KEYS or not isinstance(child, str) else []
 
 
 def plan_in_image(runtime: Runtime, workdir: Path, recipe: dict[str, Any] | str, original: RunLock | None) -> Plan:

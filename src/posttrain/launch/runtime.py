@@ -17,7 +17,10 @@ from posttrain import shipped
 from posttrain.errors import InputError, error_for
 from posttrain.images import folder
 from posttrain.images.program import Program, host_env
+from posttrain.plan.needs import needs_vllm_image, on_verl
+from posttrain.recipe.schema import Recipe
 from posttrain.recipe.site import Site
+from posttrain.recipe.stages import Grpo
 from posttrain.store.runs import Run
 from posttrain.store.spec import Image, Spec, Step
 
@@ -43,7 +46,19 @@ class Runtime:
 
     def image_for(self, step: Step) -> Image | None:
         name = step.settings["image"] if step.kind == "doctor" else "eval" if step.kind in EVALUATING else "train"
+        if needs_vllm_image(step) and not (name == "eval" and name in self.images):
+            name = "vllm"
         return self.images.get(name) or self.images.get("train")
+
+    def missing_for(self, steps: Iterable[Step]) -> str | None:
+        """What must be built or installed before these can run."""
+        for step in filter(needs_vllm_image, steps):
+            image, instead = self.image_for(step), f" Or do without: `--set {step.stage}.backend=trl`." * on_verl(step)
+            if image and (image.name == "train" or not Path(image.path).is_file()):
+                return f"{step.name} needs the vllm image. Build it with `make image-vllm`, or pull it.{instead}"
+            if not image and on_verl(step) and not find_spec("verl"):
+                return f"{step.name} needs veRL. Install the `verl` extra, or use a site with images.{instead}"
+        return None
 
     def spec(self, step: Step, run: Run, rerun: bool = False) -> Spec:
         workdir = str(run.store.workdir)
@@ -123,6 +138,13 @@ def _installed() -> bool:
     return all(find_spec(name) for name in ("torch", "trl", "lm_eval", "peft", "math_verify"))
 
 
+def image_names(recipe: Recipe) -> tuple[str, ...]:
+    """A run that has no use for the vllm image does not record it."""
+    stages = [stage for stage in recipe.stages.values() if isinstance(stage, Grpo)]
+    needed = any(stage.on_verl or stage.uses_vllm for stage in stages) or any(judge.serve for judge in recipe.judges)
+    return ("train", "eval", "vllm") if needed else ("train", "eval")
+
+
 def open_runtime(site: Site, dev: bool = False, names: Iterable[str] = ("train", "eval")) -> Runtime:
     """With those of the site's images that are there."""
     if site.container != "always" and _installed():
@@ -137,11 +159,12 @@ def open_runtime(site: Site, dev: bool = False, names: Iterable[str] = ("train",
     raise InputError(f"The site '{site.name}' has nothing to run steps with: {fix}.")
 
 
-def expected_runtime(site: Site, dev: bool = False) -> Runtime:
-    """What a run would use, without reading an image. `train` need not be built yet."""
+def expected_runtime(site: Site, dev: bool = False, names: Iterable[str] = ("train", "eval")) -> Runtime:
+    """What a run would use, without reading an image. Those that it cannot do without need not be built yet."""
     if site.container == "never" or (site.container == "auto" and _installed()):
         return Runtime(site, dev=dev)
-    paths = {"train": folder.current_path(site, "train", site.images["train"])} | _present(site, ["eval"])
+    required = [name for name in names if name != "eval" and name in site.images]
+    paths = {name: folder.current_path(site, name, site.images[name]) for name in required} | _present(site, names)
     images = {
         name: folder.known(path) or Image(name=name, flavor=site.images[name], path=str(path), sha256="")
         for name, path in paths.items()

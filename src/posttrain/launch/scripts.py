@@ -8,7 +8,7 @@ from typing import Any
 from posttrain import shipped
 from posttrain.errors import InputError
 from posttrain.launch.runtime import Runtime
-from posttrain.store.jobs import Job, JobFolder
+from posttrain.store.jobs import Job, JobFolder, Segment
 
 
 def render(template: str, folder: JobFolder, **values: Any) -> str:
@@ -22,9 +22,13 @@ def render(template: str, folder: JobFolder, **values: Any) -> str:
     return templates.get_template(template).render(folder=folder, **values)
 
 
+def _reads(segment: Segment) -> list[str]:
+    return [path for spec in segment.specs for path in spec.step.reads]
+
+
 def job_script(job: Job, folder: JobFolder, runtime: Runtime) -> str:
     commands = [
-        runtime.arguments(["job", str(folder.folder), str(index)], segment.specs[0].image)
+        runtime.arguments(["job", str(folder.folder), str(index)], segment.specs[0].image, _reads(segment))
         for index, segment in enumerate(job.segments)
     ]
     return render(

@@ -10,6 +10,8 @@ from posttrain.launch import slurm, submit
 from posttrain.launch.local import LocalExecutor, announce
 from posttrain.launch.progress import console
 from posttrain.launch.runtime import Runtime
+from posttrain.plan.fit import check_fit
+from posttrain.plan.needs import needs_vllm_image
 from posttrain.plan.plan import Plan, reused
 from posttrain.store import locks
 from posttrain.store.jobs import budget_fault, set_cap
@@ -22,6 +24,8 @@ def start(plan: Plan, runtime: Runtime, run: Run, overrides: Sequence[str] = (),
     """Locally this returns when the run is over, and on Slurm when it is submitted."""
     busy = f"The run '{run.name}' is already going. `posttrain status {run.name}` shows how far it is."
     _require_keys(plan, runtime, run)
+    if missing := runtime.missing_for(submit.outstanding(plan, run)):
+        raise InputError(missing)
     runtime = runtime.passing(judge.key_variable for judge in plan.recipe.judges)
     with locks.hold(run.lock_file, busy):
         gates = [_failed_gate(plan, run, stage) for stage in overrides]
@@ -38,8 +42,10 @@ def start(plan: Plan, runtime: Runtime, run: Run, overrides: Sequence[str] = (),
         if runtime.site.cluster:
             _on_slurm(plan, runtime, run)
             return
-        if runtime.images:
-            _try_out(plan.wanted, runtime, run, sample=False)
+        check_fit(steps := submit.outstanding(plan, run), None, runtime.site)
+        # A native install reads its own specs, but may lack an engine, and a user's file may not load.
+        doubtful = [step for step in steps if step.reads or needs_vllm_image(step)]
+        _try_out(plan.wanted if runtime.images else doubtful, runtime, run, sample=False)
         LocalExecutor(plan.wanted, runtime, run).execute(plan.rerun)
 
 
@@ -114,7 +120,10 @@ def _try_out(steps: list[Step], runtime: Runtime, run: Run, sample: bool) -> Non
         own = [spec for spec in specs if spec.image_name == name]
         if sample:
             console.print(f"Trying the settings and a sample of the data{f' in the {name} image' if name else ''}.")
-        runtime.ask(["check"], own[0].image, json.dumps({"specs": [s.model_dump() for s in own], "sample": sample}))
+        request = json.dumps({"specs": [spec.model_dump() for spec in own], "sample": sample})
+        runtime.ask(
+            ["check"], own[0].image, request, [path for s in own if not s.step.fetches for path in s.step.reads]
+        )
 
 
 def _failed_gate(plan: Plan, run: Run, stage: str) -> Manifest:

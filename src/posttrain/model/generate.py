@@ -7,8 +7,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, StoppingCriteria
 
+from posttrain.model.batches import batches_by_length
 from posttrain.model.hooks import why_not_packed
 from posttrain.model.load import Model, mixed_precision
+from posttrain.model.rollout import Rollout, Sampling
 
 
 def cut_at_stop(ids: list[int], stop_ids: list[int]) -> list[int]:
@@ -23,6 +25,21 @@ class _Until(StoppingCriteria):
     def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         done = [self.finished(row) for row in input_ids[:, self.start :].tolist()]
         return torch.tensor(done, device=input_ids.device)
+
+
+class _Recorder(StoppingCriteria):
+    """Keeps each new token's log-prob. transformers' own option would keep every logit."""
+
+    def __init__(self, temperature: float) -> None:
+        self.temperature = temperature or 1
+        self.logps: list[torch.Tensor] = []
+
+    def take_logits(self, module: Any, inputs: Any, logits: torch.Tensor) -> None:
+        self.latest = (logits[:, -1].float() / self.temperature).log_softmax(-1)
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        self.logps.append(self.latest.gather(1, input_ids[:, -1:]))
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
 
 def _shared_prefill(model: Model, prompts: list[list[int]], ids: torch.Tensor, mask: torch.Tensor) -> dict[str, Any]:
@@ -47,6 +64,7 @@ def generate(
     max_new_tokens: int,
     temperature: float = 0,
     finished: Callable[[list[int]], bool] | None = None,
+    recorder: _Recorder | None = None,
     **sampling: Any,
 ) -> list[list[int]]:
     """One batch of replies, each with its stop token if it reached one. `finished` may end a reply sooner."""
@@ -62,12 +80,38 @@ def generate(
     config = GenerationConfig(
         max_new_tokens=max_new_tokens, eos_token_id=stop_ids, pad_token_id=stop_ids[0], use_cache=True, **sampling
     )
+    criteria = [_Until(ids.shape[1], finished) if finished else None, recorder]
     with mixed_precision():
         output = model.generate(
             input_ids=ids,
             attention_mask=mask,
             **_shared_prefill(model, prompts, ids, mask),
             generation_config=config,
-            stopping_criteria=[_Until(ids.shape[1], finished)] if finished else None,
+            stopping_criteria=list(filter(None, criteria)) or None,
         )
     return [cut_at_stop(row, stop_ids) for row in output[:, ids.shape[1] :].tolist()]
+
+
+def sample(model: Model, prompts: list[list[int]], sampling: Sampling) -> list[Rollout]:
+    """One batch of replies, with their log-probs."""
+    recorder, training = _Recorder(sampling.temperature), model.training
+    # A row that is not finite then gives a rollout that says so, where torch would fail the whole batch.
+    options: dict[str, Any] = sampling.narrowing | {"recorder": recorder, "remove_invalid_values": True}
+    with model.get_output_embeddings().register_forward_hook(recorder.take_logits):
+        try:
+            limits = sampling.stop_ids, sampling.max_new_tokens, sampling.temperature
+            replies = generate(model.eval(), prompts, *limits, **options)
+        finally:
+            model.train(training)
+    logps = torch.cat(recorder.logps, 1).tolist()
+    return [Rollout(ids, own[: len(ids)]) for ids, own in zip(replies, logps, strict=True)]
+
+
+def sample_in_batches(
+    model: Model, prompts: list[list[int]], sampling: Sampling, tokens: int, tick: Callable[[], None] = lambda: None
+) -> list[Rollout]:
+    rollouts: dict[int, Rollout] = {}
+    for group in batches_by_length([len(prompt) + sampling.max_new_tokens for prompt in prompts], tokens):
+        rollouts |= dict(zip(group, sample(model, [prompts[index] for index in group], sampling), strict=True))
+        tick()
+    return [rollouts[index] for index in range(len(prompts))]

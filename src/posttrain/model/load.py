@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+import transformers
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from posttrain.errors import InputError
 from posttrain.model import ranks
+from posttrain.model.folder import read_config
 from posttrain.model.hooks import Kernels, install
 from posttrain.model.layout import stored_names, tensor_list, with_single_experts
 
@@ -26,14 +29,14 @@ def mixed_precision(keep_casts: bool = True) -> AbstractContextManager[Any]:
     return torch.autocast(device().type, torch.bfloat16, enabled=device().type == "cuda", cache_enabled=keep_casts)
 
 
-def load_model(folder: Path, training: bool = False) -> Model:
+def load_model(folder: Path, training: bool = False, on_device: bool = True) -> Model:
     """Weights to train are fp32: in bf16, a small update rounds to nothing.
 
     Among several ranks the model stays in main memory for `shard`, and only the first rank's holds the weights.
     """
     dtype = torch.float32 if training or device().type == "cpu" else torch.bfloat16
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = _own_config(folder)
         # For the text part of a multimodal model, transformers ignores `dtype` and follows the text config.
         config.get_text_config().dtype = dtype
         model = _read_weights(folder, config, dtype) if ranks.is_first() else _without_weights(config, dtype)
@@ -42,7 +45,13 @@ def load_model(folder: Path, training: bool = False) -> Model:
     # A base's own sampling settings would otherwise leak into rollouts and scores.
     model.generation_config = GenerationConfig()
     install(model, Kernels())
-    return model.to(device()) if ranks.world_size() == 1 else model
+    return model.to(device()) if on_device and ranks.world_size() == 1 else model
+
+
+def _own_config(folder: Path) -> Any:
+    """vLLM puts classes of its own into AutoConfig, from which transformers cannot build a model."""
+    name = CONFIG_MAPPING_NAMES.get(read_config(folder).get("model_type"))
+    return getattr(transformers, name or "AutoConfig").from_pretrained(folder, trust_remote_code=False)
 
 
 def _read_weights(folder: Path, config: Any, dtype: torch.dtype) -> Model:

@@ -31,6 +31,9 @@ class Devices:
     memory: float | None = None
     """Bytes on each."""
     compiled: bool = False
+    nodes: int = 1
+    reserved: float = 0
+    """Bytes on each that a sampler holds."""
 
 
 def generation_tokens(budget: int) -> int:
@@ -68,15 +71,22 @@ def _weights(shape: Shape, stage: Stage, devices: Devices) -> float:
     adapters = stage.lora.rank * shape.layers * (18 * shape.hidden + 3 * shape.mlp) if stage.lora else 0
     held = 4 * shape.parameters + 16 * adapters if stage.lora else 16 * shape.parameters
     gathered = 4 * (shape.parameters - shape.body + 4 * shape.body / shape.layers) if devices.count > 1 else 0
+    reference = 2 if devices.gpu else 4
+    held += reference * shape.parameters if isinstance(stage, Grpo) and stage.kl else 0
     return held / devices.count + gathered
+
+
+def cache_bytes(shape: Shape, tokens: int, sequences: int, width: int) -> float:
+    """Keys and values of `width` bytes for each token, and each sequence's recurrent state."""
+    state = 4 * shape.linear_layers * shape.value_heads * shape.key_size * shape.value_size
+    return tokens * shape.full_layers * 2 * shape.kv_heads * shape.head_size * width + sequences * state
 
 
 def _generation(shape: Shape, stage: Grpo, devices: Devices, budget: int) -> float:
     narrow, tokens = 2 if devices.gpu else 4, generation_tokens(budget)
     sequences = min(stage.batch_size * stage.group_size, max(1, tokens // (stage.max_new_tokens + 1)))
     tokens = min(max(tokens, limit := stage.length_limit(shape.context)), sequences * limit)
-    state = 4 * shape.linear_layers * shape.value_heads * shape.key_size * shape.value_size
-    cache = tokens * shape.full_layers * 2 * shape.kv_heads * shape.head_size * 4 + sequences * state
+    cache = cache_bytes(shape, tokens, sequences, width=4)
     prefill = max(limit, tokens / stage.group_size) * 3 * narrow * shape.mlp
     casts = 2 * shape.parameters if devices.gpu and not stage.lora else 0
     return 1.2 * cache + prefill + casts + 16 * sequences * shape.vocabulary
@@ -103,9 +113,10 @@ def peak_bytes(shape: Shape, stage: Stage, devices: Devices, budget: int, tokens
         tokens * (kept + in_layer + 8 * shape.hidden) + waiting,
         # The embedding's own gradient is dense, and FSDP copies the gradients of both to send them.
         2 * matrix + (4 * (shape.parameters - shape.body) if devices.count > 1 else waiting),
-        _generation(shape, stage, devices, budget) if isinstance(stage, Grpo) else 0,
     ]
-    return OVERHEAD[devices.gpu] + _weights(shape, stage, devices) + SLACK[devices.gpu] * max(phases)
+    if isinstance(stage, Grpo) and not (stage.on_verl or stage.uses_vllm):
+        phases.append(_generation(shape, stage, devices, budget))
+    return devices.reserved + OVERHEAD[devices.gpu] + _weights(shape, stage, devices) + SLACK[devices.gpu] * max(phases)
 
 
 def fit(shape: Shape, stage: Stage, devices: Devices) -> tuple[int, float]:

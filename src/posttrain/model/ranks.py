@@ -1,10 +1,13 @@
 """What the processes of one sharded step tell each other. With a single process, nothing."""
 
+from datetime import timedelta
 from typing import TypeVar
 
 import torch.distributed as dist
 
 T = TypeVar("T")
+# The other ranks wait this long while the first loads or saves the whole model.
+PATIENCE = timedelta(hours=1)
 
 
 def world_size() -> int:

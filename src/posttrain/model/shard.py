@@ -36,8 +36,8 @@ def gather_trained(model: Model) -> dict[str, Tensor]:
     """The trainable weights, whole, in the first rank's main memory. Every rank must call this."""
     gathered = {}
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and isinstance(parameter, DTensor):
-            whole = parameter.full_tensor().detach()
+        if parameter.requires_grad:
+            whole = (parameter.full_tensor() if isinstance(parameter, DTensor) else parameter).detach()
             if ranks.is_first():
-                gathered[name] = whole.cpu()
+                gathered[name] = whole.to("cpu", copy=True)
     return gathered

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -11,7 +12,7 @@ from posttrain.chat.tiny_tokenizer import VISION, make_tokenizer
 from posttrain.recipe.schema import TinyBase
 
 
-def make_config(tokenizer: Qwen3_5Tokenizer) -> Qwen3_5Config:
+def make_config(tokenizer: Qwen3_5Tokenizer, **changes: Any) -> Qwen3_5Config:
     text = {
         "vocab_size": -(-len(tokenizer) // 32) * 32,
         "hidden_size": 128,
@@ -46,7 +47,7 @@ def make_config(tokenizer: Qwen3_5Tokenizer) -> Qwen3_5Config:
         "num_position_embeddings": 16,
     }
     return Qwen3_5Config(
-        text_config=text,
+        text_config=text | changes,
         vision_config=vision,
         tie_word_embeddings=True,
         architectures=[Qwen3_5ForConditionalGeneration.__name__],
@@ -55,9 +56,9 @@ def make_config(tokenizer: Qwen3_5Tokenizer) -> Qwen3_5Config:
     )
 
 
-def write_random_base(folder: Path, texts: Iterable[str], seed: int) -> None:
+def write_random_base(folder: Path, texts: Iterable[str], seed: int, **changes: Any) -> None:
     tokenizer = make_tokenizer(texts)
-    config = make_config(tokenizer)
+    config = make_config(tokenizer, **changes)
     torch.manual_seed(seed)
     tensors = Qwen3_5ForConditionalGeneration(config).state_dict()
     del tensors["lm_head.weight"]

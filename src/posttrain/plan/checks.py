@@ -6,12 +6,14 @@ from posttrain.data.read import read_local
 from posttrain.data.sift import Sieve
 from posttrain.data.where import keeps
 from posttrain.errors import InputError
+from posttrain.plan.metrics import why_unmeasured
 from posttrain.plan.models import context_of, shape_of
+from posttrain.recipe.assertions import parse
 from posttrain.recipe.common import RowKind
 from posttrain.recipe.evaluation import Eval, NeedleTask, PreferenceTask, StockTask
 from posttrain.recipe.schema import Recipe
 from posttrain.recipe.source import Source
-from posttrain.recipe.stages import STAGE_KINDS, Stage
+from posttrain.recipe.stages import STAGE_KINDS, Grpo, Stage
 from posttrain.store.results import Manifest
 from posttrain.store.spec import Step
 
@@ -24,6 +26,9 @@ def check(recipe: Recipe) -> None:
     for name, stage in recipe.stages.items():
         if fault := stage.length_fault(context):
             raise InputError(f"stages.{name}: {fault}")
+        for sentence in stage.checks:
+            if fault := why_unmeasured(parse(sentence), stage):
+                raise InputError(f"stages.{name}.checks: '{sentence}' could never hold: {fault}")
         counts = [count_rows(source, stage.rows) for source in stage.data]
         if None not in counts:
             total = sum(filter(None, counts))
@@ -71,6 +76,14 @@ def warnings_for(recipe: Recipe) -> list[str]:
     for name, stage in recipe.stages.items():
         if stage.rate > 1e-2:
             found.append(f"{name}: a learning rate of {stage.rate:g} will probably wreck the model.")
+        if (
+            isinstance(stage, Grpo)
+            and stage.updates == 1
+            and stage.dump(exclude_defaults=True).keys() & {"clip_low", "clip_high"}
+        ):
+            found.append(
+                f"{name}: with one update for each batch every ratio is 1, so the clip never binds. Raise `updates`."
+            )
         found += filter(None, (other_splits(source.path, source.split) for source in stage.data if source.path))
     return found
 

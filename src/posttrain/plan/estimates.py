@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from posttrain.errors import InputError
-from posttrain.model import memory
+from posttrain.model.division import predict
 from posttrain.model.memory import GIB, Devices
 from posttrain.model.shape import Shape, Work
 from posttrain.plan.checks import count_rows
@@ -19,7 +19,7 @@ from posttrain.store.spec import Step
 
 # Where nothing is measured yet. Dolci's conversations have about 850 tokens, and transformers generates slowly.
 TOKENS = {"sft": 1000, "dpo": 2000, "grpo": 200}
-MFU = {"sft": 0.25, "dpo": 0.25, "grpo": 0.01}
+MFU = {"sft": 0.25, "dpo": 0.25, "grpo": 0.01, "vllm": 0.08}
 GPU_TFLOPS, CPU_TFLOPS = 200, 0.2
 ROWS = {"allenai/Dolci-Instruct-SFT": 2_152_112, "allenai/Dolci-Instruct-DPO": 259_922, "zai-org/LongAlign-10k": 9_900}
 RECENT_RUNS = 20
@@ -49,14 +49,14 @@ def estimate(steps: list[Step], shape: Shape | None, site: Site, store: Store) -
 
 def _estimate(step: Step, shape: Shape, site: Site, store: Store, earlier: list[dict[str, Any]]) -> Estimate:
     stage, devices, prepared = stage_of(step), devices_for(step, site), store.manifest(step.inputs["data"])
-    budget, peak = memory.fit(shape, stage, devices)
+    budget, peak = predict(shape, stage, devices)
     tokens = _tokens_per_row(prepared.result) if prepared else min(TOKENS[step.kind], stage.length_limit(shape.context))
     rows = prepared.result["train"] if prepared else _rows(stage)
     count = stage.steps or (rows and math.ceil((stage.epochs or 1) * rows / stage.batch_size))
     alike = [
         run
         for run in earlier
-        if run["kind"] == step.kind and 1 / ALIKE <= run["parameters"] / shape.parameters <= ALIKE
+        if run["kind"] == _speed_class(stage) and 1 / ALIKE <= run["parameters"] / shape.parameters <= ALIKE
     ]
     if run := min(alike, key=lambda run: abs(math.log(run["parameters"] / shape.parameters)), default=None):
         seconds = run["cost"] * _step_tokens(stage, tokens) * shape.parameters / devices.count
@@ -68,6 +68,10 @@ def _estimate(step: Step, shape: Shape, site: Site, store: Store, earlier: list[
     billing = devices.count * site.cluster.node.gpu_billing if site.cluster and devices.gpu else None
     billed = hours * billing if hours and billing else None
     return Estimate(step.stage, devices.count, budget, round(peak / GIB, 1), count, seconds, hours, billed, basis)
+
+
+def _speed_class(stage: Stage) -> str:
+    return "vllm" if isinstance(stage, Grpo) and stage.uses_vllm else stage.kind
 
 
 def _tokens_per_row(prepared: dict[str, Any]) -> float:
@@ -89,7 +93,7 @@ def _assumed(stage: Stage, shape: Shape, devices: Devices, site: Site, per_row: 
     tokens = int(_step_tokens(stage, per_row))
     flops = shape.flops(Work(tokens, tokens, tokens * per_row / 2), frozen=stage.lora is not None)
     flops *= 4 / 3 if isinstance(stage, Dpo) and stage.loss != "simpo" else 1  # The reference's forward pass
-    share = MFU[stage.kind] if devices.gpu else max(MFU.values())
+    share = MFU[_speed_class(stage)] if devices.gpu else max(MFU.values())
     return flops / (share * tflops * 1e12 * devices.count), f"an assumed {share:.0%} of {tflops:g} TFLOP/s"
 
 
@@ -111,4 +115,9 @@ def _measured(step: Step, results: dict[str, Any], run: str) -> dict[str, Any]:
     tokens = _step_tokens(stage_of(step), _tokens_per_row(results[f"{step.stage}.prepare"]["result"]))
     parameters = result["speed"]["parameters"]
     cost = seconds * result["devices"] / tokens / parameters
-    return {"kind": step.kind, "name": f"{run}'s {step.stage}", "parameters": parameters, "cost": cost}
+    return {
+        "kind": _speed_class(stage_of(step)),
+        "name": f"{run}'s {step.stage}",
+        "parameters": parameters,
+        "cost": cost,
+    }

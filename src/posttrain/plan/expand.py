@@ -12,14 +12,16 @@ from posttrain.model.folder import model_files
 from posttrain.plan.sources import Identities, Repository, model_repository
 from posttrain.recipe.common import Settings
 from posttrain.recipe.evaluation import AnswersTask, StockTask, StopTask, Task
-from posttrain.recipe.rewards import Function, Reward
+from posttrain.recipe.rewards import FUNCTION, Function, Judge, Reward
+from posttrain.recipe.rl import VLLM_TUNING
 from posttrain.recipe.schema import BASE, Recipe, TinyBase
 from posttrain.recipe.source import Source
 from posttrain.recipe.stages import Dpo, Grpo, Stage
 from posttrain.store.spec import REVISIONS, Step
 
-# Which of a stage's settings each of its steps is keyed by. Training is keyed by all but the first set.
+# Which of a stage's settings each of its steps is keyed by. Training is keyed by all but the first two sets.
 SPEED_ONLY = {"save_every", "micro_batch_tokens", "gradient_checkpointing", "offload_activations", "pack", "resources"}
+WATCHING = {"evaluate_checkpoints", "checks", "report_to", "callback", "failed_rollouts", "health", "sample_groups"}
 PREPARING = {
     *("kind", "max_length", "max_too_long", "max_dropped", "max_removed", "deduplicate", "validation"),
     *("max_new_tokens", "thinking"),
@@ -69,6 +71,8 @@ class Expansion:
         for name in recipe.stages:
             self.models[name] = self._train(name, prepared[name])
             self.evals[name] = self._eval(name, self.items, ["chat"])
+            for number in recipe.stages[name].evaluated_steps:
+                self._eval(name, self.items, ["chat"], number)
             self.gates[name] = self._gate(name)
         self.models["export"] = self._export(list(recipe.stages)[-1])
         if release:
@@ -98,13 +102,14 @@ class Expansion:
         if isinstance(model, TinyBase):
             settings = {"steps": model.steps, "seed": self.recipe.seed, "tasks": toy.REVISION}
             return self._add("base.pretrain", "tiny_base", settings, settings, {})
-        if repository := model_repository(self.recipe):
-            return self._from_hub("base.fetch", "fetch_model", repository)
+        return self._fetch_model("base.fetch", model)
+
+    def _fetch_model(self, step: str, model: str) -> str:
+        if repository := model_repository(model):
+            return self._from_hub(step, "fetch_model", repository)
         paths = {path.name: str(path.resolve()) for path in model_files(Path(model))}
         files = {name: self.identities.sha256(Path(path)) for name, path in paths.items()}
-        return self._add(
-            "base.fetch", "fetch_model", {"paths": paths, "files": files}, files, {}, reads=[*paths.values()]
-        )
+        return self._add(step, "fetch_model", {"paths": paths, "files": files}, files, {}, reads=[*paths.values()])
 
     def _fetch(self, name: str, source: Source) -> str:
         if source.hub:
@@ -130,11 +135,15 @@ class Expansion:
         return self._add(name, "fetch_data", identity | {"path": str(real)}, identity, {}, reads=[str(real)])
 
     def _functions(self, prefix: str, rewards: dict[Any, Reward]) -> dict[str, str]:
-        return {
-            f"reward/{place}": self._fetch_file(f"{prefix}.fetch-reward-{place}", Path(reward.path))
-            for place, reward in rewards.items()
-            if isinstance(reward, Function)
-        }
+        """The inputs that hold users' functions, and the models of judges that a job serves."""
+        inputs = {}
+        for place, reward in rewards.items():
+            step = f"{prefix}.fetch-reward-{place}"
+            if isinstance(reward, Function):
+                inputs[f"reward/{place}"] = self._fetch_file(step, Path(reward.path))
+            elif isinstance(reward, Judge) and reward.serve:
+                inputs[f"reward/{place}"] = self._fetch_model(step, reward.model)
+        return inputs
 
     def _set(self, group: str, name: str) -> dict[str, str]:
         task = self.groups[group][name]
@@ -187,8 +196,14 @@ class Expansion:
         if isinstance(stage, Dpo) and stage.loss != "simpo":
             identity = [_chosen(stage, include=ORDERING), self.recipe.seed]
             inputs["reference"] = self._add(f"{name}.reference", "reference", settings, identity, {**inputs}, gate=gate)
-        identity = [_chosen(stage, exclude=SPEED_ONLY | PREPARING | NAMING | {"parent"}), self.recipe.seed]
-        return self._add(f"{name}.train", stage.kind, settings, identity, inputs, gate=gate)
+        learning = _chosen(stage, exclude=SPEED_ONLY | WATCHING | PREPARING | NAMING | {"parent", "verl"})
+        if isinstance(stage, Grpo) and (options := _chosen(stage.verl, exclude=VLLM_TUNING)):
+            learning["verl"] = options
+        callback = [found["path"]] if (found := FUNCTION.fullmatch(stage.callback or "")) else []
+        if callback and not Path(callback[0]).is_file():
+            raise InputError(f"stages.{name}.callback: the file {callback[0]} does not exist.")
+        identity = [learning, self.recipe.seed]
+        return self._add(f"{name}.train", stage.kind, settings, identity, inputs, gate=gate, reads=callback)
 
     def _items(self, group: str) -> dict[str, str]:
         """The inputs that an evaluation on these tasks needs."""
@@ -208,15 +223,16 @@ class Expansion:
         }
         return stock | {"items": self._add(f"{group}.prepare", "prepare_eval", settings, identity, inputs | stock)}
 
-    def _eval(self, name: str, items: dict[str, str], prompts: list[str]) -> str:
-        identity = GRADING | {"prompts": prompts}
+    def _eval(self, name: str, items: dict[str, str], prompts: list[str], checkpoint: int = 0) -> str:
+        identity = GRADING | {"prompts": prompts} | ({"checkpoint": checkpoint} if checkpoint else {})
         settings: dict[str, Any] = identity | {"name": name, "batch_tokens": self.recipe.eval.batch_tokens}
         # A judge's address and limits are in no key, so the stored items may hold older ones.
         tasks = self.groups["release" if name == "export" else "eval"].items()
         settings["rewards"] = {
             task: reward.dump(exclude_none=True) for task, spec in tasks for reward in _rewards(spec)
         }
-        return self._add(f"{name}.eval", "eval", settings, identity, items | {"model": self.models[name]})
+        label = f"{name}@{checkpoint}" if checkpoint else name
+        return self._add(f"{label}.eval", "eval", settings, identity, items | {"model": self.models[name]})
 
     def _gate(self, name: str) -> str:
         recipe, parent = self.recipe, self.recipe.parent(name)
@@ -231,6 +247,8 @@ class Expansion:
         }
         inputs = {f"eval/{stage}": self.evals[stage] for stage in recipe.lineage(name)}
         inputs |= {"gate": self.gates[parent]} if parent != BASE else {}
+        if checks := recipe.stages[name].checks:
+            settings["checks"], inputs["train"] = checks, self.models[name]
         return self._add(f"{name}.gate", "gate", settings, settings, inputs, gate=self.gates.get(parent))
 
     def _export(self, last: str) -> str:

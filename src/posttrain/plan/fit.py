@@ -1,10 +1,12 @@
 """Whether each stage fits its devices, and if not, what would."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from posttrain.errors import InputError
 from posttrain.model import memory
+from posttrain.model.division import divide, predict
 from posttrain.model.memory import DRIVERS, GIB, Devices
 from posttrain.model.shape import Shape
 from posttrain.plan.jobs import place
@@ -23,18 +25,27 @@ def devices_for(step: Step, site: Site) -> Devices:
     """Without torch, a local machine's GPUs cannot be counted or measured."""
     if (slurm := site.cluster) is None:
         gpu = any(path.exists() for path in DRIVERS)
-        return Devices(stage_of(step).resources.devices or 1, gpu, compiled=gpu)
+        stage = stage_of(step)
+        least = stage.cpu_processes + gpu * stage.judge_devices if isinstance(stage, Grpo) else 1
+        return Devices(stage.resources.devices or least, gpu, compiled=gpu)
     placement, size = place(step, slurm), slurm.node.gpu_memory
-    gpu = bool(placement.gpus)
-    return Devices(placement.nodes * max(1, placement.gpus), gpu, size * GIB if size and gpu else None, compiled=gpu)
+    gpu, count = bool(placement.gpus), placement.gpus or devices_for(step, Site(name="cpu")).count
+    return Devices(placement.nodes * count, gpu, size * GIB if size and gpu else None, gpu, placement.nodes)
 
 
 def check_fit(steps: Iterable[Step], shape: Shape | None, site: Site) -> None:
     for step in steps:
-        if shape is None or step.kind not in STAGE_KINDS or not (devices := devices_for(step, site)).memory:
+        if step.kind not in STAGE_KINDS:
             continue
-        stage = stage_of(step)
-        budget, peak = memory.fit(shape, stage, devices)
+        stage, devices = stage_of(step), devices_for(step, site)
+        if isinstance(stage, Grpo) and (site.cluster or stage.resources.devices):
+            try:
+                divide(shape, stage, devices)
+            except InputError as error:
+                raise InputError(f"stages.{step.stage}: {error}") from None
+        if shape is None or not devices.memory:
+            continue
+        budget, peak = predict(shape, stage, devices)
         node = site.cluster.node if site.cluster else None
         if node and (moved := memory.offloaded_bytes(shape, stage, budget)) > node.memory / node.gpus * GIB:
             raise InputError(
@@ -56,8 +67,8 @@ def _ways_to_fit(shape: Shape, stage: Stage, devices: Devices) -> Iterator[str]:
     room, nodes = devices.memory, stage.resources.nodes or 1
 
     def fits(changes: dict[str, Any], more: int = 1) -> bool:
-        spread = Devices(devices.count * more, devices.gpu, room, devices.compiled)
-        return memory.fit(shape, stage.model_copy(update=changes), spread)[1] <= room
+        spread = replace(devices, count=devices.count * more, nodes=devices.nodes * more)
+        return predict(shape, stage.model_copy(update=changes), spread)[1] <= room
 
     saving = {"gradient_checkpointing": True}
     switches: dict[str, dict[str, Any]] = {
@@ -69,7 +80,9 @@ def _ways_to_fit(shape: Shape, stage: Stage, devices: Devices) -> Iterator[str]:
     lengths = [
         limit for shift in range(1, 12) if (limit := stage.length_limit(shape.context) >> shift) > stage.reply_room
     ]
-    factors = [] if isinstance(stage, Grpo) else [2**power for power in range(1, 7) if nodes << power <= MOST_NODES]
+    factors = [
+        2**power for power in range(1, 7) if nodes << power <= MOST_NODES and (stage.on_verl or stage.kind != "grpo")
+    ]
     found = [way for way, changes in switches.items() if fits(changes)]
     found = [way for way in found if stage.gradient_checkpointing or "offload" not in way]
     found += [f"resources: {{nodes: {nodes * more}}}" for more in factors if fits({}, more)][:1]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from posttrain.errors import InputError
+from posttrain.plan.needs import judge_devices, on_verl
 from posttrain.recipe.common import seconds
 from posttrain.recipe.site import CpuJobClass, JobClass, Site, Slurm
 from posttrain.recipe.stages import Resources
@@ -11,8 +12,7 @@ from posttrain.store.jobs import Job, Segment
 from posttrain.store.spec import Spec, Step
 
 SHARDED = ("sft", "dpo", "reference", "doctor")
-ON_ONE_GPU = ("grpo", "eval")
-ON_GPUS = SHARDED + ON_ONE_GPU
+ON_GPUS = (*SHARDED, "grpo", "eval")
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,11 @@ def place(step: Step, slurm: Slurm) -> Placement:
     asked, most = Resources(**step.settings.get("stage", {}).get("resources", {})), slurm.node.gpus
     if most and (asked.devices or 0) > most:
         raise InputError(f"stages.{step.stage}.resources.devices is {asked.devices}, and a node has {most} GPUs.")
-    nodes, gpus = asked.nodes or 1, min(most, 1 if step.kind in ON_ONE_GPU else asked.devices or most)
-    job_class = slurm.whole if gpus == most and step.kind in SHARDED else slurm.part
+    spread = step.kind in SHARDED or on_verl(step)
+    if most and judge_devices(step) >= most:
+        raise InputError(f"{step.name}: its judges take {judge_devices(step)} GPUs, and a node has {most}.")
+    nodes, gpus = asked.nodes or 1, min(most, asked.devices or most if spread else 1 + judge_devices(step))
+    job_class = slurm.whole if gpus == most and spread else slurm.part
     return Placement(job_class, nodes, gpus, asked.time or job_class.time)
 
 

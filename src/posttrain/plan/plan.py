@@ -88,7 +88,8 @@ def _until(steps: list[Step], recipe: Recipe, until: str | None) -> list[Step]:
     for step in reversed(steps):
         if step.id in needed:
             needed |= {*step.inputs.values(), *filter(None, [step.gate])}
-    return [step for step in steps if step.id in needed]
+    # No gate reads a checkpoint's scores, and they belong to their stage.
+    return [step for step in steps if step.id in needed or ("@" in step.stage and step.inputs["model"] in needed)]
 
 
 def _rerun(steps: list[Step], names: Sequence[str]) -> set[str]:

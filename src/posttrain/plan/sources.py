@@ -7,7 +7,6 @@ from typing import Any
 
 from posttrain.errors import InputError
 from posttrain.files import hash_file, read_json, write_json
-from posttrain.recipe.schema import Recipe
 
 Repository = tuple[str, str, str]
 """Its type (`model` or `dataset`), id and asked-for revision."""
@@ -67,10 +66,10 @@ class Identities:
         self.unresolved -= repositories
 
 
-def model_repository(recipe: Recipe) -> Repository | None:
-    if not isinstance(recipe.model, str) or recipe.model.startswith("/"):
+def model_repository(model: str) -> Repository | None:
+    if model.startswith("/"):
         return None
-    hub, _, revision = recipe.model.partition("@")
+    hub, _, revision = model.partition("@")
     return "model", hub, revision or "main"
 
 

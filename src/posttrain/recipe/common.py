@@ -86,6 +86,10 @@ def one_of(what: str, choices: tuple[str, ...]) -> AfterValidator:
     return AfterValidator(validate)
 
 
+def flag_means_defaults(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 

@@ -105,10 +105,14 @@ def _absolute(path: str, folder: Path) -> str:
     return os.path.normpath(folder.resolve() / expand_home(path))
 
 
-def _anchor_recipe(values: dict[str, Any], folder: Path) -> None:
-    model = values.get("model")
+def _anchor_model(owner: dict[str, Any], folder: Path) -> None:
+    model = owner.get("model")
     if isinstance(model, str) and model and (model.startswith((".", "/", "~")) or os.path.exists(folder / model)):  # noqa: PTH110
-        values["model"] = _absolute(model, folder)
+        owner["model"] = _absolute(model, folder)
+
+
+def _anchor_recipe(values: dict[str, Any], folder: Path) -> None:
+    _anchor_model(values, folder)
     evaluation = _mapping(values, "eval")
     for group in (_mapping(values, "stages"), _mapping(evaluation, "tasks"), _mapping(evaluation, "release")):
         for owner in group.values():
@@ -123,6 +127,8 @@ def _anchor_files(owner: dict[str, Any], folder: Path) -> None:
         owner["rewards"] = [_anchor_reward(reward, folder) for reward in as_list(owner["rewards"])]
     if owner.get("reward") is not None:
         owner["reward"] = _anchor_reward(owner["reward"], folder)
+    if isinstance(owner.get("callback"), str):
+        owner["callback"] = _absolute(owner["callback"], folder)
 
 
 def _anchor_source(source: Any, folder: Path) -> Any:
@@ -138,6 +144,8 @@ def _anchor_source(source: Any, folder: Path) -> Any:
 def _anchor_reward(reward: Any, folder: Path) -> Any:
     if isinstance(reward, str):
         reward = {"path": reward} if FUNCTION.fullmatch(reward) else {"kind": reward}
+    if isinstance(reward, dict) and reward.get("serve") not in (None, False):
+        _anchor_model(reward, folder)
     return _anchor_source(reward, folder)
 
 

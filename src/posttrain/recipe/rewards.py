@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
 from posttrain.recipe.common import (
+    HUB_ID,
     Count,
     Name,
     Number,
@@ -18,6 +19,7 @@ from posttrain.recipe.common import (
     Whole,
     as_list,
     by_kind,
+    flag_means_defaults,
 )
 from posttrain.recipe.languages import Language
 from posttrain.recipe.source import Where
@@ -93,10 +95,17 @@ def _without_secrets(url: str) -> str:
     return url
 
 
+class Serving(Settings):
+    devices: Annotated[Count, Field(le=8)] = 1
+    max_length: Count = 8192
+
+
 class Judge(Reward):
-    not_in_key = Reward.not_in_key | {"base_url", "key_env", "workers", "retries", "max_calls"}
+    not_in_key = Reward.not_in_key | {"base_url", "key_env", "workers", "retries", "max_calls", "serve"}
 
     model: str
+    serve: Annotated[Serving | None, BeforeValidator(flag_means_defaults)] = None
+    """Has the job serve `model`, a Hub id or a folder, with vLLM."""
     api: Literal["openai", "anthropic"] = "openai"
     base_url: Annotated[str, AfterValidator(_without_secrets)] | None = None
     key_env: Variable | None = None
@@ -118,6 +127,20 @@ class Judge(Reward):
             raise ValueError(f"prompt must hold {{{needed}}}, and may hold {{prompt}}, {{answer}} and {{scale}}")
         return self
 
+    @model_validator(mode="after")
+    def _served_here(self) -> Self:
+        if self.serve and (self.base_url or self.key_env or self.api != "openai"):
+            raise ValueError("a judge that the job serves takes no base_url, key_env or api")
+        if self.serve and not (self.model.startswith("/") or HUB_ID.fullmatch(self.model)):
+            raise ValueError(f"{self.model!r} is neither an existing folder nor a Hub id")
+        if self.serve and self.max_tokens >= self.serve.max_length:
+            raise ValueError("max_tokens leaves no room for the question within serve.max_length")
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """A served model is in the key by its content."""
+        return super().identity() | ({"model": None} if self.serve else {})
+
     @property
     def key_variable(self) -> str:
         return self.key_env or f"{self.api.upper()}_API_KEY"
@@ -125,7 +148,7 @@ class Judge(Reward):
     @property
     def needs_key(self) -> bool:
         """A server of one's own mostly has none."""
-        return bool(self.key_env or not self.base_url)
+        return bool(self.key_env or not (self.base_url or self.serve))
 
 
 REWARD_KINDS: dict[str, type[Reward]] = {

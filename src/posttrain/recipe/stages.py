@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from posttrain.errors import suggest
+from posttrain.recipe.assertions import well_formed
 from posttrain.recipe.common import (
     Count,
     Duration,
@@ -19,8 +20,12 @@ from posttrain.recipe.common import (
     Share,
     Text,
     Whole,
+    as_list,
+    flag_means_defaults,
+    one_of,
 )
-from posttrain.recipe.rewards import Rewards
+from posttrain.recipe.rewards import FUNCTION, Judge, Rewards
+from posttrain.recipe.rl import VLLM_TUNING, Factor, Health, ValidationSampling, VerlOptions
 from posttrain.recipe.source import Sources
 
 DEFAULT_MAX_LENGTH = 4096
@@ -32,8 +37,13 @@ def _plausible_rate(rate: float) -> float:
     return rate
 
 
-def _flag_means_defaults(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
+def _names_a_function(path: str) -> str:
+    if not FUNCTION.fullmatch(path):
+        raise ValueError("should name a Python file, as in watch.py or watch.py:on_metrics")
+    return path
+
+
+Listed = BeforeValidator(as_list)
 
 
 class Lora(Settings):
@@ -45,6 +55,8 @@ class Lora(Settings):
 class Resources(Settings):
     devices: Annotated[Count, Field(le=64)] | None = None
     """Processes that share the model on each node. By default one for each GPU."""
+    rollout_devices: Annotated[Whole, Field(le=64)] | None = None
+    """With veRL, those of them that only sample. 0 shares all with the learner."""
     nodes: Count | None = None
     time: Duration | None = None
 
@@ -104,9 +116,21 @@ class Stage(Settings):
     """The share of steps that warm up."""
     weight_decay: Number = 0
     max_grad_norm: Number = 1
-    lora: Annotated[Lora | None, BeforeValidator(_flag_means_defaults)] = None
+    lora: Annotated[Lora | None, BeforeValidator(flag_means_defaults)] = None
     validate_every: Count = 100
+    validate_from: Whole = 0
+    """The first step after which validation runs. 0 is before training."""
+    keep_every: Count | None = None
+    """Steps between the checkpoints that stay in the result, as model folders."""
     trl: TrlOptions = Field(default_factory=TrlOptions)
+
+    # These watch the stage, and can be changed without training it again.
+    evaluate_checkpoints: bool | list[Count] = False
+    checks: Annotated[list[Annotated[str, AfterValidator(well_formed)]], Listed] = Field(default_factory=list)
+    report_to: Annotated[list[Annotated[str, one_of("tracker", ("tensorboard", "wandb"))]], Listed] = Field(
+        default_factory=list
+    )
+    callback: Annotated[str, AfterValidator(_names_a_function)] | None = None
 
     # These change speed and memory, never the result.
     save_every: Count = 100
@@ -123,7 +147,37 @@ class Stage(Settings):
             raise ValueError("give steps or epochs, not both")
         if self.offload_activations and not self.gradient_checkpointing:
             raise ValueError("offload_activations moves what gradient_checkpointing keeps, so it needs that on")
+        if self.resources.rollout_devices is not None and not self.on_verl:
+            raise ValueError("resources.rollout_devices is for GRPO with `backend: verl`")
         return self
+
+    @model_validator(mode="after")
+    def _evaluates_what_is_kept(self) -> Self:
+        if self.evaluate_checkpoints and not (self.keep_every and self.steps):
+            raise ValueError("evaluate_checkpoints needs keep_every, and steps in place of epochs")
+        if self.keep_every and self.steps and self.keep_every >= self.steps:
+            raise ValueError(f"keep_every is {self.keep_every}, so {self.steps} steps would leave no checkpoint")
+        for step in self.evaluated_steps:
+            if not self.keeps(step, self.steps or 0):
+                raise ValueError(f"evaluate_checkpoints: step {step} is not a multiple of keep_every before the last")
+        return self
+
+    def keeps(self, step: int, steps: int) -> bool:
+        """The last step's weights are the stage's model."""
+        return bool(self.keep_every and step % self.keep_every == 0 and step < steps)
+
+    @property
+    def evaluated_steps(self) -> list[int]:
+        if self.evaluate_checkpoints is True and self.keep_every and self.steps:
+            return list(range(self.keep_every, self.steps, self.keep_every))
+        return sorted(set(self.evaluate_checkpoints)) if isinstance(self.evaluate_checkpoints, list) else []
+
+    def validates(self, step: int, steps: int | None) -> bool:
+        return step == steps or (step >= self.validate_from and (step - self.validate_from) % self.validate_every == 0)
+
+    @property
+    def on_verl(self) -> bool:
+        return False
 
     @property
     def rate(self) -> float:
@@ -187,7 +241,10 @@ class Grpo(Stage):
     default_rate = 1e-6
     most_validation = 16  # Each costs a whole group of generated replies.
 
-    backend: Literal["trl"] = "trl"
+    backend: Literal["trl", "verl"] = "trl"
+    engine: Literal["vllm", "transformers"] | None = None
+    """What samples. By default transformers on TRL, and vLLM on veRL except on a CPU that has none."""
+    asynchronous: bool = False
     rewards: Rewards
     group_size: Count = 8
     max_new_tokens: Count = 256
@@ -195,14 +252,86 @@ class Grpo(Stage):
     thinking: bool = False
     schedule: Literal["linear", "cosine", "constant"] = "constant"
     trl: GrpoTrlOptions = Field(default_factory=GrpoTrlOptions)
+    verl: VerlOptions = Field(default_factory=VerlOptions)
+
+    algorithm: Literal["grpo", "dr_grpo"] = "grpo"
+    updates: Annotated[Count, Field(le=64)] = 1
+    """Optimiser steps on each batch of rollouts. The clip binds from the second on."""
+    clip_low: Annotated[Positive, Field(le=1)] = 0.2
+    clip_high: Positive = 0.2
+    kl: Number = 0
+    min_spread: Positive | None = None
+    """Drops a group whose best and worst rewards are closer than this."""
+    min_best: float | None = None
+    mask_truncated: bool = False
+    environment_masks: bool = True
+    mask_error_above: Factor = 1.5
+    """Masks a reply whose probabilities differ by this factor between sampler and learner, in the mean."""
+    validation_sampling: ValidationSampling = Field(default_factory=ValidationSampling)
+
+    # These can be changed to get a stopped stage going again.
+    failed_rollouts: Literal["stop", "zero"] = "stop"
+    health: Health = Field(default_factory=Health)
+    sample_groups: Whole = 1
+    """Groups of each step that are kept for reading."""
 
     @model_validator(mode="after")
     def _comparable_group(self) -> Self:
         if self.group_size < 2:
             raise ValueError("group_size must be at least 2: GRPO learns by comparing the replies to one prompt")
-        if (self.resources.devices or 1) * (self.resources.nodes or 1) > 1:
-            raise ValueError("GRPO trains on one device, so resources.devices and nodes cannot be more")
         return self
+
+    @model_validator(mode="after")
+    def _backend_has_it(self) -> Self:
+        other = "trl" if self.on_verl else "verl"
+        if getattr(self, other).dump(exclude_none=True):
+            raise ValueError(f"`{other}:` is for `backend: {other}`. Use that backend, or `{self.backend}:`")
+        if not self.on_verl and (self.resources.devices or 1) * (self.resources.nodes or 1) > 1:
+            raise ValueError("on TRL, GRPO trains on one device, so more devices or nodes need `backend: verl`")
+        if self.asynchronous and not self.on_verl:
+            raise ValueError("asynchronous rollouts need `backend: verl`")
+        if self.engine == "transformers" and (tuned := self.verl.dump(exclude_none=True, include=VLLM_TUNING)):
+            raise ValueError(f"verl.{next(iter(tuned))} is vLLM's, and the engine is transformers")
+        if self.uses_vllm and self.narrowing and self.temperature != 1:
+            raise ValueError(
+                "vLLM gives log-probs either before temperature or after top_p and the like, and neither is the "
+                f"learner's. With {next(iter(self.narrowing))}, use temperature 1 or `engine: transformers`"
+            )
+        return self
+
+    @property
+    def on_verl(self) -> bool:
+        return self.backend == "verl"
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.engine == "vllm" or (self.on_verl and self.engine is None)
+
+    @property
+    def narrowing(self) -> dict[str, Any]:
+        """The options that make sampling depart from the model's own distribution."""
+        neutral = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+        given = (self.verl if self.on_verl else self.trl).dump(exclude_none=True, include=set(neutral))
+        return {name: value for name, value in given.items() if value != neutral[name]}
+
+    @property
+    def validation_samples(self) -> int:
+        sampling = self.validation_sampling
+        return sampling.samples or (1 if sampling.temperature == 0 else self.group_size)
+
+    @property
+    def pass_ks(self) -> list[int]:
+        samples = self.validation_samples
+        return sorted({samples, *(2**power for power in range(samples.bit_length()))})
+
+    @property
+    def cpu_processes(self) -> int:
+        apart = self.resources.rollout_devices
+        return 1 + (self.asynchronous if apart is None else apart)
+
+    @property
+    def judge_devices(self) -> int:
+        return sum(each.serve.devices for each in self.rewards if isinstance(each, Judge) and each.serve)
 
     @property
     def reply_room(self) -> int:

@@ -25,6 +25,10 @@ class Group:
     replies: list[Reply]
 
 
+class Masked(float):
+    """A score whose reply should carry no loss, as when the environment was at fault."""
+
+
 Result = float | NoVerdictError
 
 
@@ -74,7 +78,7 @@ class Grader(Generic[S]):
         if not (self.sees_empty or reply.answer.strip()):
             return 0.0
         try:
-            return float(self.score(reply, row))
+            return score if isinstance(score := self.score(reply, row), Masked) else float(score)
         except NoVerdictError as error:
             return error
         except Exception as error:

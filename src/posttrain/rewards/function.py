@@ -9,7 +9,7 @@ from collections.abc import Callable
 from importlib import util
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 from posttrain.chat.think import Reply
@@ -18,7 +18,7 @@ from posttrain.data.where import MISSING, cell
 from posttrain.errors import InputError, RowError
 from posttrain.recipe.rewards import Function
 from posttrain.rewards import sandbox
-from posttrain.rewards.base import Grader, NoVerdictError
+from posttrain.rewards.base import Grader, Masked, NoVerdictError
 
 USUAL_NAMES = ("reward", "score", "compute_score")
 # The last of each is veRL's, so that its reward functions work as they are.
@@ -27,7 +27,7 @@ ANSWER_NAMES = ("answer", "ground_truth")
 OWN_NAMES = (*REPLY_NAMES, "prompt", "messages", "stopped")
 
 
-def _load(path: str, name: str | None) -> Callable[..., Any]:
+def load_function(path: str, name: str | None, usual_names: tuple[str, ...] = USUAL_NAMES) -> Callable[..., Any]:
     spec = util.spec_from_file_location(f"reward_{uuid4().hex}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = util.module_from_spec(spec)
@@ -35,7 +35,7 @@ def _load(path: str, name: str | None) -> Callable[..., Any]:
     spec.loader.exec_module(module)
     own = [key for key, value in vars(module).items() if inspect.isfunction(value) and value.__module__ == spec.name]
     public = [key for key in own if not key.startswith("_")]
-    usual = [key for key in USUAL_NAMES if callable(getattr(module, key, None))]
+    usual = [key for key in usual_names if callable(getattr(module, key, None))]
     name = name or next(iter(usual or (public if len(public) == 1 else [])), None)
     if not name or not callable(getattr(module, name, None)):
         raise LookupError(f"name one of its functions, as in file.py:name. It has: {', '.join(public) or 'none'}")
@@ -44,22 +44,23 @@ def _load(path: str, name: str | None) -> Callable[..., Any]:
 
 def describer(path: str, name: str | None) -> Callable[[], tuple[dict[str, bool], bool]]:
     """Gives whether each parameter is required, and whether any further keyword is taken."""
-    parameters = inspect.signature(_load(path, name)).parameters.values()
+    parameters = inspect.signature(load_function(path, name)).parameters.values()
     named = {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     return lambda: (named, any(p.kind is p.VAR_KEYWORD for p in parameters))
 
 
 def caller(path: str, name: str | None) -> Callable[[dict[str, Any]], float | None]:
-    function = _load(path, name)
+    function = load_function(path, name)
 
     def call(arguments: dict[str, Any]) -> float | None:
         result = function(**arguments)
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        masked = isinstance(result, dict) and bool(result.get("mask"))
         result = result["score"] if isinstance(result, dict) else result
         result = result.item() if hasattr(result, "item") else result
         if result is not None and not (isinstance(result, Real) and math.isfinite(result)):
             raise ValueError(f"it returned {result!r:.40}, not a finite number or None")
-        return None if result is None else float(result)
+        return None if result is None else (Masked if masked else float)(result)
 
     return call
 
@@ -95,7 +96,7 @@ class Implementation(Grader[Function]):
         arguments = {name: known[name] for name in self.required if name in known}
         if (score := self._call("caller", (usual if self.takes_any else {}) | arguments)) is None:
             raise NoVerdictError("it returned None")
-        return float(score)
+        return cast(float, score)
 
     def _call(self, maker: str, *arguments: Any) -> Any:
         made_from = (self.settings.path, self.settings.function)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from posttrain.data.normalise import Row
-from posttrain.errors import RowError
+from posttrain.errors import InputError, RowError
 from posttrain.files import hash_json
 from posttrain.recipe.rewards import Judge
 from posttrain.rewards import verdicts
@@ -30,6 +30,8 @@ class Implementation(Grader[Judge]):
             raise RowError("no answer, which the judge's prompt holds")
 
     def connect(self) -> None:
+        if self.settings.serve:
+            raise InputError("Only a run serves a judge. Here, start the server yourself and give its base_url.")
         read_key(self.settings)
 
     def score_groups(self, groups: list[Group]) -> list[list[Result]]:

@@ -12,7 +12,7 @@ from posttrain.data.where import keeps
 from posttrain.errors import RowError
 from posttrain.recipe.common import as_list
 from posttrain.recipe.rewards import Reward
-from posttrain.rewards.base import Grader, Group, NoVerdictError
+from posttrain.rewards.base import Grader, Group, Masked, NoVerdictError
 
 # AllenAI's sets name a verifier in `dataset`. For each, the kinds that can stand for it, best first.
 VERIFIERS = {
@@ -32,6 +32,10 @@ class Verdict:
     """Each reward's own score."""
     total: float | None
     """None, not zero, if any part gave no verdict."""
+
+    @property
+    def masked(self) -> bool:
+        return any(isinstance(score, Masked) for score in self.parts.values())
 
 
 class Scorer:

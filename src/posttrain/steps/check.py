@@ -1,13 +1,18 @@
 """Before anything is queued: can this install read these specs, and use a sample of each stage's data?"""
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from pydantic import ValidationError
 
 from posttrain.errors import InputError
+from posttrain.plan.needs import judge_devices, needs_vllm_image
 from posttrain.recipe.evaluation import TASK_KINDS
+from posttrain.recipe.stages import STAGE_KINDS
 from posttrain.steps.context import Context
 from posttrain.steps.runner import check_revision, module_for, read_spec
+from posttrain.store.spec import Spec
 
 
 def check(specs: list[dict[str, Any]], sample: bool) -> None:
@@ -24,6 +29,11 @@ def check(specs: list[dict[str, Any]], sample: bool) -> None:
             raise InputError(
                 f"The image cannot read the settings of {spec.step.name}. Build it again.\n{error}"
             ) from None
+        if spec.step.kind in STAGE_KINDS or judge_devices(spec.step):
+            try:
+                _check_libraries(context, spec)
+            except InputError as error:
+                raise InputError(f"{spec.step.name}: {error}") from None
         if sample:
             module = module_for(spec.step.kind)
             if spec.step.kind == "prepare":
@@ -31,3 +41,22 @@ def check(specs: list[dict[str, Any]], sample: bool) -> None:
                     module.try_sample(context)
                 except InputError as error:
                     raise InputError(f"{spec.step.name}: {error}") from None
+
+
+def _check_libraries(context: Context, spec: Spec) -> None:
+    """These load torch, which most checks can do without."""
+    stage = context.stage if spec.step.kind in STAGE_KINDS else None
+    if stage and stage.callback:
+        import_module("posttrain.train.trackers").load_callback(stage.callback)
+    if lacking := [name for name in (stage.report_to if stage else []) if not find_spec(name)]:
+        raise InputError(f"report_to needs {lacking[0]}, which this image or install lacks. Build or install it again.")
+    if needs_vllm_image(spec.step):
+        base = next(step for step in context.run.read_lock().steps if step.name in ("base.fetch", "base.pretrain"))
+        judges = [context.inputs[name] / "model" for name, id in spec.step.inputs.items() if _is_judge(name, id)]
+        import_module("posttrain.steps.engines").check_engines(
+            stage, context.run.store.folder(base.id) / "model", judges
+        )
+
+
+def _is_judge(name: str, step_id: str) -> bool:
+    return name.startswith("reward/") and step_id.startswith("fetch_model")

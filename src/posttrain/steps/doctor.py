@@ -1,7 +1,10 @@
-"""Whether this install computes rightly on these nodes: devices, all-reduce, kernels and a training step."""
+"""Whether this install computes rightly on these nodes: devices, all-reduce, kernels, training and vLLM."""
 
 import math
 import time
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
@@ -11,16 +14,19 @@ from posttrain.data import toy
 from posttrain.data.examples import Example, Prepared, write_examples, write_split
 from posttrain.errors import StepError
 from posttrain.model import ranks
+from posttrain.model.agreement import check_vllm
 from posttrain.model.kernels import choose_kernels
 from posttrain.model.load import device, mixed_precision
 from posttrain.model.tiny import write_random_base
+from posttrain.recipe.rl import Health
 from posttrain.recipe.stages import Sft
+from posttrain.steps import train
 from posttrain.steps.context import Context, Result
 from posttrain.steps.models import open_forward
 from posttrain.steps.sharded import check_all_reduce, run_sharded
 from posttrain.train import metrics
-from posttrain.train.base import Job
 from posttrain.train.fit import fit
+from posttrain.train.job import Job
 from posttrain.train.sft import SftTrainer
 
 FLOATS = 2**24
@@ -28,11 +34,44 @@ BATCH = 16
 
 
 def run(context: Context) -> Result:
+    if "asynchronous" in context.settings:
+        return _passed(context, "weight sync", _on_verl(context))
     gpus, spread = torch.cuda.device_count(), bool(context.spec and context.spec.allocation)
     built_for = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     found = f"{gpus} GPUs on the first node, {built_for}" if gpus else "no GPU, so the CPU"
     _passed(context, "devices", f"torch {torch.__version__}: {found}")
-    return run_sharded(_check, context, None if gpus or spread else 2)
+    run_sharded(_check, context, None if gpus or spread else 2)
+    return _passed(context, "vllm", _vllm(context) if find_spec("vllm") else "skipped, as it is not installed here")
+
+
+def _vllm(context: Context) -> str:
+    return check_vllm(*(_random_model(context.work.scratch / f"vllm-{seed}", seed) for seed in (0, 1)))
+
+
+def _random_model(folder: Path, seed: int) -> Path:
+    """With the real head sizes, and weights large enough to prefer some tokens."""
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_interleaved": True}
+    sizes = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "initializer_range": 0.05}
+    write_random_base(folder, toy.vocabulary(), seed, rope_parameters=rope | {"mrope_section": [11, 11, 10]}, **sizes)
+    return folder
+
+
+def _on_verl(context: Context) -> str:
+    """Real GRPO steps on all the job's devices. vLLM starts without weights, so agreeing needs a sync."""
+    scratch, ahead = context.work.scratch, context.settings["asynchronous"]
+    _random_model(scratch / "model", seed=0)
+    prompts = [Example([Sequence.of([i, i + 1], [])], row={"prompt": [], "rewards": ["length"]}) for i in range(BATCH)]
+    write_examples(scratch, [prompt.compact() for prompt in prompts])
+    write_split(scratch, list(range(BATCH)), [])
+    stage = {"kind": "grpo", "backend": "verl", "asynchronous": ahead, "data": [{"generated": "grpo"}], "steps": 3}
+    stage |= {"batch_size": BATCH, "group_size": 4, "max_new_tokens": 8, "max_length": 256, "learning_rate": 1e-5}
+    stage |= {"rewards": [{"kind": "length", "unit": "characters", "max": 10}]}
+    own = replace(context, settings={"stage": stage, "seed": 0}, inputs={"model": scratch, "data": scratch})
+    result, lines = train.run(own), metrics.read(scratch / "metrics.jsonl")
+    if (error := max(line["logprob_error"] for line in lines)) > Health().max_logprob_error:
+        raise StepError(f"The probabilities of veRL's samplers and learners differ by a factor of {error:.3f}.")
+    devices = f"{result['learners']} learners of {result['devices']} devices"
+    return f"{result['engine']} and {devices} agree within a factor of {error:.3f}"
 
 
 def _passed(context: Context, check: str, detail: str) -> Result:
@@ -40,7 +79,7 @@ def _passed(context: Context, check: str, detail: str) -> Result:
     checks = (context.work.noted("checks") or {}) | {check: detail}
     if ranks.is_first():
         context.work.note("checks", checks)
-        context.progress(len(checks), 4, check)
+        context.progress(len(checks), 5, check)
     return checks
 
 

@@ -10,19 +10,22 @@ from posttrain.evaluate.gate import EVAL
 from posttrain.files import read_json, write_json
 from posttrain.model.folder import context_length
 from posttrain.model.forward import check_forward
-from posttrain.recipe.evaluation import TASK_KINDS, AnswersTask, StockTask
+from posttrain.recipe.evaluation import TASK_KINDS, AnswersTask, StockTask, Task
 from posttrain.recipe.schema import BASE
+from posttrain.rewards.scorer import Scorer
 from posttrain.steps.context import Context, Result
+from posttrain.steps.judges import scoring
 from posttrain.steps.models import open_model
 from posttrain.steps.prepare_eval import ITEMS, stock_tasks
-from posttrain.steps.scoring import open_scorer
 from posttrain.store.spec import FORMAT
 
 
 def run(context: Context) -> Result:
-    model, kernels = open_model(context, context.model)
+    kept_at = context.settings.get("checkpoint")
+    folder = context.inputs["model"] / "checkpoints" / f"checkpoint-{kept_at}" if kept_at else context.model
+    model, kernels = open_model(context, folder)
     check_forward(model)
-    engine = Engine(model, Renderer(context.model), context_length(context.model), context.settings["batch_tokens"])
+    engine = Engine(model, Renderer(folder), context_length(folder), context.settings["batch_tokens"])
     prepared = read_json(context.inputs["items"] / ITEMS)
     scores, is_base = {}, context.settings["name"] == BASE
     for done, (name, entry) in enumerate(prepared.items()):
@@ -56,9 +59,16 @@ def run(context: Context) -> Result:
 def _best(context: Context, engine: Engine, name: str, entry: dict[str, Any]) -> driver.Score:
     reward = context.settings["rewards"].get(name.partition("@")[0])
     task = TASK_KINDS[entry["task"]["kind"]].model_validate(entry["task"] | ({"reward": reward} if reward else {}))
-    scorer = open_scorer(context, [task.reward], name) if isinstance(task, AnswersTask) else None
-    if scorer:
+    if not isinstance(task, AnswersTask):
+        return _best_prompt(context, engine, name, entry, task, None)
+    with scoring(context, [task.reward], name) as scorer:
         scorer.connect(lambda: engine.progress(0, len(entry["items"])))
+        return _best_prompt(context, engine, name, entry, task, scorer)
+
+
+def _best_prompt(
+    context: Context, engine: Engine, name: str, entry: dict[str, Any], task: Task, scorer: Scorer | None
+) -> driver.Score:
     tasks = stock_tasks(context, name, task, entry["items"]) if isinstance(task, StockTask) else {}
     tried = []
     for chat in driver.ways_to_prompt(task, tasks, context.settings["prompts"]):

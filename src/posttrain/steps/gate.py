@@ -1,6 +1,8 @@
 """The verdict on one stage. It is published whatever it says."""
 
-from posttrain.evaluate.gate import EVAL, Rules, judge
+import json
+
+from posttrain.evaluate.gate import EVAL, Check, Rules, check_metrics, judge
 from posttrain.files import read_json, write_json
 from posttrain.recipe.evaluation import Gates
 from posttrain.steps.context import Context, Result
@@ -18,10 +20,17 @@ def run(context: Context) -> Result:
     }
     rules = Rules(Gates(**settings["gates"]), settings["comparisons"], settings["tolerances"], settings["floors"])
     inherited = read_json(context.inputs["gate"] / GATE)["accepted"] if "gate" in context.inputs else {}
-    verdict = judge(settings["name"], settings["parent"], evals, rules, inherited)
+    verdict = judge(settings["name"], settings["parent"], evals, rules, inherited, _own_checks(context))
     for check in verdict["checks"]:
         print(f"{check['verdict']}: {check['summary']}")
         if check["verdict"] == "inconclusive":
             context.warnings.append(f"Inconclusive drop in {check['summary']}")
     write_json(context.out / GATE, {"format": FORMAT} | verdict)
     return verdict
+
+
+def _own_checks(context: Context) -> list[Check]:
+    if not (sentences := context.settings.get("checks")):
+        return []
+    lines = list(map(json.loads, (context.inputs["train"] / "metrics.jsonl").read_text().splitlines()))
+    return [check_metrics(sentence, lines) for sentence in sentences]

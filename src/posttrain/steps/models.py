@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from posttrain.errors import StepError
+from posttrain.errors import InputError, StepError
 from posttrain.model import memory, ranks
 from posttrain.model.forward import Forward
 from posttrain.model.hooks import PORTABLE, why_not_packed
@@ -12,7 +12,7 @@ from posttrain.model.kernels import choose_kernels
 from posttrain.model.load import Model, device, load_model
 from posttrain.model.memory import CPU_BUDGET, DRIVERS, Devices
 from posttrain.model.shape import Shape
-from posttrain.recipe.stages import Stage
+from posttrain.recipe.stages import Grpo, Stage
 from posttrain.steps.context import Context, Result
 
 
@@ -36,7 +36,7 @@ def open_model(context: Context, folder: Path, training: bool = False) -> tuple[
     return model, kernels
 
 
-def open_forward(context: Context, folder: Path, stage: Stage) -> tuple[Forward, Result]:
+def open_forward(context: Context, folder: Path, stage: Stage, reserved: float = 0) -> tuple[Forward, Result]:
     """A model to train, and for the manifest, how it will be run."""
     model, kernels = open_model(context, folder, training=True)
     if stage.pack and (fault := why_not_packed(model)):
@@ -46,7 +46,7 @@ def open_forward(context: Context, folder: Path, stage: Stage) -> tuple[Forward,
         gpu = device().type == "cuda"
         size = min(ranks.gather(torch.cuda.get_device_properties(device()).total_memory)) if gpu else None
         compiled = gpu and PORTABLE not in (kernels.get("attention"), kernels.get("delta_rule"))
-        devices = Devices(ranks.world_size(), gpu, size, compiled)
+        devices = Devices(ranks.world_size(), gpu, size, compiled, reserved=reserved)
         budget, predicted = memory.fit(shape, stage, devices)
         if size and predicted > size:
             context.warn(
@@ -57,3 +57,23 @@ def open_forward(context: Context, folder: Path, stage: Stage) -> tuple[Forward,
     figures = {"micro_batch_tokens": budget, "predicted_memory_gib": predicted and round(predicted / 2**30, 2)}
     print(f"Kernels: {kernels}. {'Packed' if forward.packed else 'Padded'} to {budget} tokens.")
     return forward, {"kernels": kernels, "packed": forward.packed} | figures
+
+
+def open_reference(context: Context, forward: Forward) -> Forward | None:
+    """For GRPO's KL term, a frozen copy of the parent."""
+    stage = context.stage
+    if not (isinstance(stage, Grpo) and stage.kl):
+        return None
+    return Forward(open_model(context, context.model)[0].requires_grad_(False), forward.budget, stage.pack)
+
+
+def job_devices(context: Context, stage: Grpo) -> Devices:
+    """All that the step has. On a CPU they are processes: by default one, and one more to sample ahead."""
+    gpus, allocation = torch.cuda.device_count(), context.spec and context.spec.allocation
+    nodes, asked = allocation.nodes if allocation else 1, stage.resources.devices
+    if not gpus:
+        return Devices(nodes * (asked or stage.cpu_processes), gpu=False, nodes=nodes)
+    if (asked or 0) > gpus:
+        raise InputError(f"resources.devices is {asked}, and this machine shows {gpus}.")
+    count = (asked or gpus) if stage.on_verl else 1 + stage.judge_devices
+    return Devices(nodes * count, True, torch.cuda.get_device_properties(0).total_memory, compiled=True, nodes=nodes)

@@ -1,6 +1,6 @@
-"""Starting a step's ranks with torchrun on every node of a Slurm job.
+"""Starting a step's processes on every node of a Slurm job: its ranks under torchrun, or a helper.
 
-The first node's step holds the lock and calls the others through a file. They only run ranks.
+The first node's step holds the lock and calls the others through a file. They do nothing else.
 """
 
 import os
@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ from posttrain.store.notes import Notes
 from posttrain.store.spec import Spec
 
 PULSE, LOST_AFTER = 2, 180
+# Every node reads the shared file system this often, for as long as a step runs.
+FOLLOWING = 1
 # With these set, accelerate would take over the ranks.
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 
@@ -29,9 +33,12 @@ def _meeting(spec: Spec) -> Notes:
     return Notes(Path(spec.allocation.meeting))
 
 
-def _torchrun(spec: Spec, call: dict[str, Any], node: int) -> subprocess.Popen[bytes]:
+def _start(spec: Spec, call: dict[str, Any], node: int) -> subprocess.Popen[bytes]:
     assert spec.allocation is not None
     python = [sys.executable, "-I" if sys.flags.isolated else "-P"]
+    rank = [*python, "-u", "-m", "posttrain.steps", "rank", spec.allocation.meeting, spec.step.id]
+    if "arguments" in call:
+        return subprocess.Popen(rank)
     options = {
         "nnodes": spec.allocation.nodes,
         "node-rank": node,
@@ -39,7 +46,6 @@ def _torchrun(spec: Spec, call: dict[str, Any], node: int) -> subprocess.Popen[b
         "master-addr": call["host"],
         "master-port": call["port"],
     } | ({"numa-binding": spec.allocation.numa_binding} if spec.allocation.numa_binding and call["gpus"] else {})
-    rank = [*python, "-u", "-m", "posttrain.steps", "rank", spec.allocation.meeting, spec.step.id]
     words = [f"--{name}={value}" for name, value in options.items()]
     return subprocess.Popen([*python, "-m", "torch.distributed.run", *words, "--no-python", *rank])
 
@@ -52,7 +58,7 @@ def lead(function: str, spec: Spec, devices: int, gpus: bool) -> int:
     call = {"function": function, "spec": spec.model_dump(), "devices": devices, "gpus": gpus}
     call |= {"host": socket.gethostname(), "port": port}
     _meeting(spec).note(spec.step.id, call)
-    process, work, pulses = _torchrun(spec, call, 0), Context.of(spec).work, Pulses(spec)
+    process, work, pulses = _start(spec, call, 0), Context.of(spec).work, Pulses(spec)
     while process.poll() is None and not any(work.folder.glob("failure-*.json")) and not pulses.silent(LOST_AFTER):
         time.sleep(0.2)
     status = process.poll()
@@ -61,6 +67,24 @@ def lead(function: str, spec: Spec, devices: int, gpus: bool) -> int:
     if status != 0 and (lost := pulses.roll_call()):
         raise PausedError(f"Node {lost[0]} of the job no longer answers.")
     return 1 if status is None else status
+
+
+@contextmanager
+def helping(spec: Spec | None, helper: Callable[..., int], arguments: dict[str, Any]) -> Iterator[None]:
+    """Every other node runs `helper` meanwhile."""
+    if not (spec and spec.allocation and spec.allocation.nodes > 1):
+        yield
+        return
+    _meeting(spec).note(spec.step.id, {"function": f"{helper.__module__}:{helper.__name__}", "arguments": arguments})
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, PausedError) and (lost := Pulses(spec).roll_call()):
+            raise PausedError(f"Node {lost[0]} of the job no longer answers.") from error
+        raise
+    finally:
+        # Not `dismiss`: srun would end this node a minute after the others, while it still publishes.
+        _meeting(spec).note(f"{spec.step.id}-helped", {})
 
 
 class Pulses:
@@ -102,24 +126,30 @@ def follow(spec: Spec, node: int) -> None:
         if time.time() - beaten > PULSE:
             meeting.note(f"pulse-{node}", {"time": (beaten := time.time())})
         if process is None and (call := meeting.noted(spec.step.id)):
-            process = _torchrun(spec, call, node)
+            process = _start(spec, call, node)
+        elif process and not reported and meeting.noted(f"{spec.step.id}-helped") is not None:
+            end_children()
+            reported = True
         elif process and process.poll() and not reported:
             message = f"A rank died, as seen on {socket.gethostname()}. That mostly means running out of memory."
             Context.of(spec).work.note(f"failure-node-{node}", {"status": 1, "message": message, "time": time.time()})
             reported = True
-        time.sleep(0.2)
+        time.sleep(FOLLOWING)
     end_children(over["dump_stacks"])
 
 
-def run_rank(meeting: str, step_id: str) -> None:
+def run_rank(meeting: str, step_id: str) -> int | None:
     dump_stacks_on_request()
     from posttrain.steps.sharded import as_rank
 
     call = Notes(Path(meeting)).noted(step_id)
     assert call is not None
     module, _, name = call["function"].partition(":")
+    if "arguments" in call:
+        return int(getattr(import_module(module), name)(**call["arguments"]))
     place = {name: int(os.environ[name]) for name in LAUNCHER_VARIABLES[:3]}
     for variable in LAUNCHER_VARIABLES:
         os.environ.pop(variable, None)
     context, work = Context.of(read_spec(call["spec"])), getattr(import_module(module), name)
     as_rank(work, context, place["RANK"], place["WORLD_SIZE"], place["LOCAL_RANK"], init_method="env://")
+    return None

@@ -21,7 +21,7 @@ from posttrain.store.results import Store
 from posttrain.store.runs import Run
 from posttrain.store.spec import REVISIONS, Spec, Step, check_format
 
-LIBRARIES = ("torch", "transformers", "trl", "peft", "lm_eval", "math-verify", "datasets")
+LIBRARIES = ("torch", "transformers", "trl", "peft", "lm_eval", "math-verify", "datasets", "verl", "ray", "vllm")
 
 
 def module_for(kind: str) -> ModuleType:

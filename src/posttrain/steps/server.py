@@ -14,7 +14,8 @@ from multiprocessing.context import ForkContext, SpawnContext
 from pathlib import Path
 
 from posttrain.files import read_json
-from posttrain.processes import end_with_parent
+from posttrain.processes import adopt_orphans, end_with_parent
+from posttrain.steps.children import end_children
 from posttrain.steps.runner import module_for, read_spec, run_step
 
 
@@ -51,12 +52,15 @@ def serve(*kinds: str) -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     processes = preload(kinds)
+    adopt_orphans()
     while line := sys.stdin.readline():
         child = processes.Process(target=_child, args=(json.loads(line),))
         child.start()
         if child.sentinel not in wait([child.sentinel, sys.stdin.fileno()]):
-            child.kill()
+            end_children()
             child.join()
             return
         child.join()
+        if (child.exitcode or 0) < 0:
+            end_children()
         print(child.exitcode, file=replies, flush=True)

@@ -10,7 +10,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from multiprocessing.connection import wait
 from typing import Any
 from uuid import uuid4
@@ -18,6 +17,7 @@ from uuid import uuid4
 import torch
 import torch.distributed as dist
 
+from posttrain.chat.render import Renderer
 from posttrain.data.examples import Prepared
 from posttrain.errors import InputError, PausedError, PosttrainError, StepError, as_failure, error_for
 from posttrain.model import ranks
@@ -25,9 +25,8 @@ from posttrain.model.load import device
 from posttrain.processes import end_with_parent
 from posttrain.steps import nodes
 from posttrain.steps.context import Context, Result
+from posttrain.train.job import Job
 
-# The other ranks wait this long while the first loads or saves the whole model.
-PATIENCE = timedelta(hours=1)
 MEETING_SECONDS = 300
 LOST_PEER = re.compile("Connection (closed|reset)|remote process exited|DistNetworkError")
 
@@ -97,6 +96,12 @@ def open_prepared(context: Context) -> Prepared:
     return data or Prepared(*places)
 
 
+def open_job(context: Context) -> Job:
+    context.silent = not ranks.is_first()
+    seed, data, renderer = context.settings["seed"], open_prepared(context), Renderer(context.model)
+    return Job(context.stage, seed, data, renderer, context.work.scratch, context.progress, context.must_pause)
+
+
 def _forked(work: Function, context: Context, meeting: str, index: int, count: int) -> None:
     end_with_parent()
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -112,7 +117,9 @@ def as_rank(work: Function, context: Context, index: int, count: int, local: int
         late = StepError(f"The ranks did not finish an all-reduce within {MEETING_SECONDS} s. Try `make doctor`.")
         with _time_limit(MEETING_SECONDS, lambda: _fail(context, index, late)):
             backend = "nccl" if gpu else "gloo"
-            dist.init_process_group(backend, rank=index, world_size=count, timeout=PATIENCE, device_id=gpu, **meeting)
+            dist.init_process_group(
+                backend, rank=index, world_size=count, timeout=ranks.PATIENCE, device_id=gpu, **meeting
+            )
             check_all_reduce(2**20)
         context.silent = not ranks.is_first()
         result = work(context)

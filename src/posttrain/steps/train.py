@@ -1,55 +1,84 @@
 """SFT, DPO or GRPO, from the parent's model."""
 
-from posttrain.chat.render import Renderer
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
 from posttrain.model import ranks
-from posttrain.model.forward import Forward
+from posttrain.model.division import divide
+from posttrain.model.folder import context_length, read_config
+from posttrain.model.shape import Shape
+from posttrain.model.vllm import Vllm
 from posttrain.recipe.stages import Dpo, Grpo
 from posttrain.rewards.scorer import Scorer
+from posttrain.steps import on_verl
 from posttrain.steps.context import Context, Result
-from posttrain.steps.models import open_forward
+from posttrain.steps.engines import choose_engine
+from posttrain.steps.judges import scoring
+from posttrain.steps.models import job_devices, open_forward, open_reference
 from posttrain.steps.reference import read_reference
-from posttrain.steps.scoring import open_scorer
-from posttrain.steps.sharded import open_prepared, run_sharded
+from posttrain.steps.sharded import open_job, run_sharded
 from posttrain.train import metrics
-from posttrain.train.base import Job, WholeBatchTrainer
 from posttrain.train.dpo import DpoTrainer
 from posttrain.train.fit import fit
 from posttrain.train.grpo import GrpoTrainer
+from posttrain.train.job import Job
 from posttrain.train.sft import SftTrainer
+from posttrain.train.trackers import Report, tracking
 
 
 def run(context: Context) -> Result:
-    return (
-        _train(context)
-        if isinstance(context.stage, Grpo)
-        else run_sharded(_train, context, context.stage.resources.devices)
+    stage = context.stage
+    result = (
+        _grpo(context, stage) if isinstance(stage, Grpo) else run_sharded(_sharded, context, stage.resources.devices)
     )
-
-
-def _train(context: Context) -> Result:
-    scratch, data = context.work.scratch, open_prepared(context)
-    seed, renderer = context.settings["seed"], Renderer(context.model)
-    job = Job(context.stage, seed, data, renderer, scratch, context.progress, context.must_pause)
-    scorer = open_scorer(context, job.stage.rewards if isinstance(job.stage, Grpo) else [])
-    scorer.connect()  # Before the model, which takes long to load.
-    forward, how = open_forward(context, context.model, job.stage)
-    result = fit(_trainer(forward, job, context, scorer), context.model, context.out)
-    if not ranks.is_first():
-        return {}
-    lines = metrics.read(job.metrics)
-    if isinstance(job.stage, Grpo) and not any(line["varied_groups"] for line in lines):
+    if isinstance(stage, Grpo) and not any(
+        line["varied_groups"] for line in metrics.read(context.out / "metrics.jsonl")
+    ):
         context.warn("The replies to each prompt always got the same reward, so this stage learned nothing.")
     elif not result["weights_changed"]:
         context.warn("Rounded to the base's precision, no weight changed. Train longer or at a higher rate.")
-    if unscored := sum(line.get("no_verdict", 0) for line in lines):
+    return result
+
+
+def _tracking(context: Context) -> AbstractContextManager[Report]:
+    if not (context.spec and ranks.is_first()):
+        return nullcontext(lambda figures: None)
+    step = context.spec.step
+    return tracking(context.stage, context.run.folder / step.stage, step.key[:16], context.warn)
+
+
+def _sharded(context: Context) -> Result:
+    with _tracking(context) as report:
+        job = replace(open_job(context), report=report)
+        forward, how = open_forward(context, context.model, job.stage)
+        if not isinstance(job.stage, Dpo):
+            return fit(SftTrainer(forward, job), context.model, context.out) | how
+        reference = read_reference(context.inputs["reference"]) if "reference" in context.inputs else {}
+        return fit(DpoTrainer(forward, job, job.stage, reference), context.model, context.out) | how
+
+
+def _grpo(context: Context, stage: Grpo) -> Result:
+    with _tracking(context) as report, scoring(context, stage.rewards) as scorer:
+        scorer.connect()  # Before the model, which takes long to load.
+        job = replace(open_job(context), report=report)
+        result = (on_verl.train if stage.on_verl else _on_trl)(context, job, stage, scorer)
+    lines = metrics.read(job.metrics)
+    if unscored := sum(line["no_verdict"] for line in lines):
         context.warn(
             f"{unscored:.0f} replies got no verdict, and were left out of their groups. {scorer.reasons()}".strip()
         )
-    return result | how
+    if failed := sum(line.get("failed_rollouts", 0) for line in lines):
+        context.warn(f"{failed:.0f} rollouts failed, and were given a reward of 0.")
+    return result
 
 
-def _trainer(forward: Forward, job: Job, context: Context, scorer: Scorer) -> WholeBatchTrainer:
-    if isinstance(job.stage, Dpo):
-        reference = read_reference(context.inputs["reference"]) if "reference" in context.inputs else {}
-        return DpoTrainer(forward, job, job.stage, reference)
-    return GrpoTrainer(forward, job, job.stage, scorer) if isinstance(job.stage, Grpo) else SftTrainer(forward, job)
+def _on_trl(context: Context, job: Job, stage: Grpo, scorer: Scorer) -> Result:
+    engine, vllm, reserved = choose_engine(stage), None, 0.0
+    if engine == "vllm":
+        division = divide(Shape.of(read_config(context.model)), stage, job_devices(context, stage))
+        options = {"gpu_memory_utilization": division.share or 0.4, "max_num_seqs": division.sequences}
+        length, reserved = stage.length_limit(context_length(context.model)), division.learners.reserved
+        vllm = Vllm(context.model, length, bool(stage.narrowing), seed=job.seed, **options)
+    forward, how = open_forward(context, context.model, stage, reserved)
+    trainer = GrpoTrainer(forward, job, stage, scorer, open_reference(context, forward), vllm)
+    return fit(trainer, context.model, context.out) | how | {"engine": engine}

@@ -18,7 +18,7 @@ from posttrain.store.spec import FORMAT, Image, Record, Step, check_format
 
 STARTED = ".started"
 _MODEL = {name: name for name in ("model", MANIFEST, LOG)}
-_TRAINED = _MODEL | {"metrics.jsonl": "metrics.jsonl"}
+_TRAINED = _MODEL | {name: name for name in ("metrics.jsonl", "rollouts.jsonl", "checkpoints")}
 # For each kind of step: a link in the stage's folder, and what it points at in the result.
 LINKS = {
     "fetch_model": _MODEL,
@@ -109,8 +109,9 @@ class Run:
         wanted = {
             self.folder / step.stage / name: self.store.folder(step.id) / target
             for step in steps
-            if step.id in done
+            if step.id in done and ".fetch-" not in step.name
             for name, target in LINKS.get(step.kind, {}).items()
+            if (self.store.folder(step.id) / target).exists()
         }
         targets = {link: Path(os.path.relpath(target, link.parent)) for link, target in wanted.items()}
         for link in list(self.folder.glob("*/*")):

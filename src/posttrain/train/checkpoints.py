@@ -2,8 +2,9 @@
 
 import shutil
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -48,32 +49,43 @@ def step_of(checkpoint: Path) -> int:
     return int(read_json(checkpoint / CONTENTS)["step"])
 
 
-def _state(model: Model, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    weights = {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return {"model": weights, "optimizer": get_optimizer_state_dict(model, optimizer)}
+def last_good(folder: Path) -> Path | None:
+    """The newest that was saved while no health check complained."""
+    whole = filter(_is_whole, reversed(_oldest_first(folder)))
+    return next((checkpoint for checkpoint in whole if read_json(checkpoint / CONTENTS).get("good", True)), None)
 
 
-def save(folder: Path, trainer: Any) -> None:
-    step = trainer.state.global_step
+class State(NamedTuple):
+    model: Model
+    optimizer: torch.optim.Optimizer
+    scheduler: torch.optim.lr_scheduler.LRScheduler
+
+    def tensors(self) -> dict[str, Any]:
+        weights = {name: each.detach() for name, each in self.model.named_parameters() if each.requires_grad}
+        return {"model": weights, "optimizer": get_optimizer_state_dict(self.model, self.optimizer)}
+
+
+def save(folder: Path, step: int, state: State, good: bool, more: Callable[[str], None] | None = None) -> None:
+    """`more` writes the state of transformers' Trainer."""
     partial = folder / "partial"
     if ranks.is_first():
         shutil.rmtree(partial, ignore_errors=True)
     ranks.barrier()
-    dcp.save(_state(trainer.model, trainer.optimizer.optimizer), checkpoint_id=partial)
+    dcp.save(state.tensors(), checkpoint_id=partial)
     if not ranks.is_first():
         return
-    trainer.state.save_to_json(str(partial / "trainer_state.json"))
-    torch.save(trainer.lr_scheduler.state_dict(), partial / "scheduler.pt")
+    if more:
+        more(str(partial / "trainer_state.json"))
+    torch.save(state.scheduler.state_dict(), partial / "scheduler.pt")
     sizes = {path.name: path.stat().st_size for path in files_under(partial)}
-    write_json(partial / CONTENTS, {"format": FORMAT, "step": step, "sizes": sizes})
+    write_json(partial / CONTENTS, {"format": FORMAT, "step": step, "good": good, "sizes": sizes})
     rename_durably(partial, folder / f"checkpoint-{step}")
-    for old in _oldest_first(folder)[:-KEEP]:
+    for old in set(_oldest_first(folder)[:-KEEP]) - {last_good(folder)}:
         shutil.rmtree(old)
 
 
-def load(checkpoint: Path, trainer: Any) -> None:
-    optimizer = trainer.optimizer.optimizer
-    state = _state(trainer.model, optimizer)
-    dcp.load(state, checkpoint_id=checkpoint)
-    set_optimizer_state_dict(trainer.model, optimizer, state["optimizer"])
-    trainer.lr_scheduler.load_state_dict(torch.load(checkpoint / "scheduler.pt", weights_only=True))
+def load(checkpoint: Path, state: State) -> None:
+    tensors = state.tensors()
+    dcp.load(tensors, checkpoint_id=checkpoint)
+    set_optimizer_state_dict(state.model, state.optimizer, tensors["optimizer"])
+    state.scheduler.load_state_dict(torch.load(checkpoint / "scheduler.pt", weights_only=True))

@@ -12,7 +12,9 @@ from posttrain.data.examples import Example
 from posttrain.model.forward import Forward
 from posttrain.model.tree import Tree
 from posttrain.recipe.stages import Dpo
-from posttrain.train.base import Job, Part, WholeBatchTrainer
+from posttrain.train.base import WholeBatchTrainer
+from posttrain.train.gradients import Part
+from posttrain.train.job import Job
 
 Reference = dict[int, tuple[float, float]]
 """For each example, the parent model's summed log-probs of its chosen and rejected side."""

@@ -1,47 +1,41 @@
 """Training a stage to its end, from wherever it last stopped, and saving the model."""
 
+import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from peft import PeftModel, get_peft_model
-from torch import Tensor
-
-from posttrain.files import read_json, write_json
+from posttrain.files import read_json
 from posttrain.model import ranks
-from posttrain.model.layout import save_like
-from posttrain.model.load import Model, load_model
-from posttrain.model.shard import gather_trained
-from posttrain.train import checkpoints, metrics
-from posttrain.train.base import Job, WholeBatchTrainer, lora_config
+from posttrain.train import metrics
+from posttrain.train.speed import Speed
+from posttrain.train.steward import KEPT, Learner, Steward
 
 
-def fit(trainer: WholeBatchTrainer, parent: Path, out: Path) -> dict[str, Any]:
-    """The first rank writes `model/` and `metrics.jsonl`, and returns a summary."""
-    job = trainer.job
-    checkpoint = ranks.gather(checkpoints.latest(job.scratch) if ranks.is_first() else None)[0]
-    start = checkpoints.step_of(checkpoint) if checkpoint else 0
-    job.progress(start, len(trainer.order), "")
-    before = {} if checkpoint else trainer.validate()
-    if ranks.is_first():
-        metrics.trim(job.metrics, start)
-        if checkpoint:
-            print(f"Resuming after step {start}.", flush=True)
-        else:
-            write_json(job.scratch / "before.json", before)
-    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+class Trainer(Learner, Protocol):
+    steward: Steward
+    speed: Speed
 
-    gathered = gather_trained(trainer.model)
+    def train(self, resume_from_checkpoint: str | None) -> object: ...
+
+
+def fit(trainer: Trainer, parent: Path, out: Path) -> dict[str, Any]:
+    """The first rank writes `model/`, `metrics.jsonl` and whatever else is kept, and returns a summary."""
+    steward, job = trainer.steward, trainer.steward.job
+    checkpoint = steward.begin(parent)
+    start = steward.step
+    trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    changed = trainer.write_model(parent, out / "model")
     if not ranks.is_first():
         return {}
-    model = _assembled(gathered, job, parent) if gathered else trainer.model
-    model = model.merge_and_unload() if isinstance(model, PeftModel) else model
-    changed = save_like(parent, model.state_dict(), model.base_model_prefix, out / "model")
-    job.renderer.save(out / "model")
-    shutil.copyfile(job.metrics, out / "metrics.jsonl")
+    for path in filter(Path.exists, (job.metrics, job.rollouts)):
+        shutil.copyfile(path, out / path.name)
+    if (job.scratch / KEPT).exists():
+        # Linked, not moved: until the result is published, a kill empties `out`.
+        shutil.copytree(job.scratch / KEPT, out / KEPT, copy_function=_link_or_copy)
     lines = metrics.read(job.metrics)
     return {
-        "steps": len(trainer.order),
+        "steps": steward.steps,
         "devices": ranks.world_size(),
         "resumed_after": start,
         "before": read_json(job.scratch / "before.json"),
@@ -51,11 +45,8 @@ def fit(trainer: WholeBatchTrainer, parent: Path, out: Path) -> dict[str, Any]:
     }
 
 
-def _assembled(trained: dict[str, Tensor], job: Job, parent: Path) -> Model:
-    """An unsharded model with these weights, since an adapter can be folded only into whole ones."""
-    model = load_model(parent, training=True)
-    if config := lora_config(model, job):
-        model = get_peft_model(model, config)
-    for name, tensor in trained.items():
-        model.get_parameter(name).data = tensor
-    return model
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,8 +1,8 @@
-"""`metrics.jsonl`: one line for each optimiser step."""
+"""`metrics.jsonl`, with one line for each step, and the sample rollouts beside it."""
 
 import json
 import os
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -39,3 +39,17 @@ def trim(path: Path, steps: int) -> None:
     if len(kept) < steps:
         raise StepError(f"{path} ends before step {steps}, where the checkpoint is. Start again with --rerun.")
     write_text(path, "".join(kept))
+
+
+def trim_samples(path: Path, steps: int) -> None:
+    """A kill can have cut the last line short."""
+
+    def is_kept(line: str) -> bool:
+        try:
+            return line.endswith("\n") and json.loads(line)["step"] <= steps
+        except ValueError:
+            return False
+
+    if path.exists():
+        with path.open(errors="replace") as file:
+            write_text(path, "".join(takewhile(is_kept, file)))

@@ -7,7 +7,9 @@ from trl import SFTConfig, SFTTrainer
 from posttrain.chat.render import Sequence
 from posttrain.model.forward import Forward
 from posttrain.recipe.stages import Sft
-from posttrain.train.base import Job, Part, WholeBatchTrainer
+from posttrain.train.base import WholeBatchTrainer
+from posttrain.train.gradients import Part
+from posttrain.train.job import Job
 
 
 def sft_parts(forward: Forward, conversations: list[list[Sequence]], z_loss: float = 0) -> Iterator[Part]:

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from posttrain.model import ranks
-from posttrain.model.load import Model, device
+from posttrain.model.load import device
 from posttrain.model.shape import Shape, Work
 
 MEANS = ("seconds", "tokens_per_second", "mfu")
@@ -38,15 +37,15 @@ def peak_memory() -> int:
 
 
 class Speed:
-    def __init__(self, model: Model, frozen: bool) -> None:
-        self.shape, self.frozen, self.peak = Shape.of(model.config.to_dict()), frozen, peak_flops()
+    def __init__(self, shape: Shape | None, frozen: bool, peak: float) -> None:
+        self.shape, self.frozen, self.peak = shape, frozen, peak
 
     def start(self) -> None:
         self.started = time.monotonic()
 
-    def figures(self, own: Work) -> dict[str, float]:
-        """Every rank must call this."""
-        works, memories = zip(*ranks.gather((own, peak_memory())), strict=True)
+    def figures(self, shares: list[tuple[Work, int]]) -> dict[str, float]:
+        """From each rank's work and peak memory."""
+        works, memories = zip(*shares, strict=True)
         work, seconds = sum(works, Work()), time.monotonic() - self.started
         figures = {"seconds": round(seconds, 4), "tokens_per_second": round(work.tokens / seconds, 1)}
         if self.shape:

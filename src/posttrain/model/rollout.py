@@ -1,0 +1,38 @@
+"""What a sampler is asked for, and what it gives back."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Sampling:
+    stop_ids: list[int]
+    max_new_tokens: int
+    temperature: float
+    """0 is greedy."""
+    narrowing: dict[str, Any] = field(default_factory=dict)
+    """Such as `top_p`. transformers and vLLM name these alike."""
+
+    def for_vllm(self) -> dict[str, Any]:
+        own = {"max_tokens": self.max_new_tokens, "temperature": self.temperature, "stop_token_ids": self.stop_ids}
+        return own | {"top_p": 1.0, "top_k": 0, "detokenize": False} | self.narrowing
+
+
+@dataclass(frozen=True)
+class Rollout:
+    ids: list[int]
+    """With the stop token, if it reached one."""
+    logps: list[float]
+    """At the temperature, and before any narrowing."""
+    error: str | None = None
+    version: int | None = None
+    """The steps that the weights had been trained for, where a server says so."""
+
+    @property
+    def fault(self) -> str | None:
+        if self.error or not self.ids:
+            return self.error or "it is empty"
+        if len(self.logps) != len(self.ids):
+            return "its log-probs are missing"
+        return None if all(map(math.isfinite, self.logps)) else "its log-probs are not finite"

@@ -1,0 +1,21 @@
+"""Which of a node's GPUs a process may use."""
+
+from collections.abc import Mapping
+
+# Each later list indexes into ROCm's own. HIP follows CUDA's only where it has none itself.
+DEVICE_LISTS = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+
+
+def visible_devices(env: Mapping[str, str], count: int) -> list[str]:
+    """The node's own names for the `count` devices that torch sees."""
+    outer, hip, cuda = (env[name].split(",") if env.get(name) else [] for name in DEVICE_LISTS)
+    inner = hip or cuda
+    if outer and inner and inner != outer:
+        inner = [outer[int(index)] for index in inner]
+    return (inner or outer or [str(index) for index in range(count)])[:count]
+
+
+def showing_only(env: Mapping[str, str], devices: list[str]) -> dict[str, str]:
+    """An environment for a child. vLLM copies CUDA's list to HIP's."""
+    rest = {name: value for name, value in env.items() if name not in DEVICE_LISTS}
+    return rest | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}

@@ -1,0 +1,84 @@
+"""vLLM in this process, on the device of the model that it samples for."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from posttrain.errors import StepError
+from posttrain.model.folder import read_config
+from posttrain.model.layout import tensor_list
+from posttrain.model.load import Model
+from posttrain.model.rollout import Rollout, Sampling
+from posttrain.model.weights import current_weights
+
+# AITER's kernels are for MI300 and later.
+VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_ROCM_USE_AITER": "0"}
+# It would lie on the shared file system, where servers that start together corrupt it.
+VARIABLES["VLLM_DISABLE_COMPILE_CACHE"] = "1"
+TICK_SECONDS = 1
+
+
+def engine_options(folder: Path) -> dict[str, Any]:
+    """What every vLLM of ours gets. A model's own sampling defaults would otherwise apply."""
+    multimodal = {"language_model_only": True} if "vision_config" in read_config(folder) else {}
+    # The learner's recurrent state is fp32, and vLLM's is only if the model's config says so.
+    common = {"generation_config": "vllm", "mamba_ssm_cache_dtype": "float32"}
+    return common | multimodal | ({} if torch.cuda.device_count() else {"enforce_eager": True})
+
+
+def logprobs_mode(narrowed: bool) -> str:
+    """vLLM's processed log-probs also reflect top-p and the like. Its raw ones are right at temperature 1."""
+    return "raw_logprobs" if narrowed else "processed_logprobs"
+
+
+class Vllm:
+    """It never sleeps: an MI250X cannot, and waking has been seen to bring back the weights on disk."""
+
+    def __init__(self, folder: Path, max_length: int, narrowed: bool = False, **options: Any) -> None:
+        os.environ.update({"VLLM_HOST_IP": "127.0.0.1"} | VARIABLES | dict(os.environ))
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights pass without a copy.
+        from vllm import LLM
+
+        self.stored, self.requests = list(tensor_list(folder)), 0
+        own = {"dtype": "bfloat16", "max_model_len": max_length, "distributed_executor_backend": "uni"}
+        self.llm = LLM(str(folder), logprobs_mode=logprobs_mode(narrowed), **own | engine_options(folder) | options)
+
+    def sync(self, model: Model) -> None:
+        from vllm.model_executor.model_loader.utils import process_weights_after_loading
+
+        def load(served: Any) -> None:
+            served.load_weights(current_weights(model, self.stored))
+            process_weights_after_loading(served, self.llm.llm_engine.model_config, model.device)
+
+        self.llm.apply_model(load)
+        if not self.llm.reset_prefix_cache():
+            raise StepError("vLLM kept its prefix cache, which the old weights computed.")
+
+    def sample(
+        self, prompts: list[list[int]], sampling: Sampling, tick: Callable[[], None] = lambda: None
+    ) -> list[Rollout]:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        engine, first, ticked = self.llm.llm_engine, self.requests, time.monotonic()
+        done: dict[int, Rollout] = {}
+        for prompt in prompts:
+            options = SamplingParams(logprobs=0, output_kind=RequestOutputKind.FINAL_ONLY, **sampling.for_vllm())
+            engine.add_request(str(self.requests), {"prompt_token_ids": prompt}, options)
+            self.requests += 1
+        while engine.has_unfinished_requests():
+            done |= {int(output.request_id): _rollout(output.outputs[0]) for output in engine.step() if output.finished}
+            if time.monotonic() - ticked > TICK_SECONDS:
+                tick()
+                ticked = time.monotonic()
+        return [done[number] for number in range(first, self.requests)]
+
+
+def _rollout(output: Any) -> Rollout:
+    ids = list(output.token_ids)
+    logps = [step[id].logprob for id, step in zip(ids, output.logprobs or [], strict=False)]
+    return Rollout(ids, logps, None if output.finish_reason in ("stop", "length") else f"it was {output.finish_reason}")

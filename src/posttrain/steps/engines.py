@@ -1,0 +1,44 @@
+"""Which engine samples for a stage, and whether this install has what that needs."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from posttrain.errors import InputError
+from posttrain.model.folder import read_config
+from posttrain.recipe.rl import VLLM_TUNING
+from posttrain.recipe.stages import Grpo, Stage
+
+LACKS_VLLM = "needs vLLM, which this image or install lacks. The ROCm flavours of the vllm image have it."
+
+
+def choose_engine(stage: Grpo) -> str:
+    """On a GPU, falling back to transformers unasked would cost many times the hours."""
+    if stage.on_verl and not all(map(find_spec, ("verl", "ray", "transfer_queue"))):
+        raise InputError("`backend: verl` needs the vllm image or the `verl` extra. `backend: trl` needs neither.")
+    if stage.uses_vllm and find_spec("vllm"):
+        return "vllm"
+    # By torch's build, so that a login node answers as the job would.
+    insists = stage.engine or torch.version.hip or torch.version.cuda
+    if stage.uses_vllm and (insists or stage.verl.dump(exclude_none=True, include=VLLM_TUNING)):
+        raise InputError(f"The stage {LACKS_VLLM} `engine: transformers` samples without it, slowly.")
+    return "transformers"
+
+
+def check_engines(stage: Stage | None, base: Path, judges: list[Path]) -> None:
+    """Of the models, those are looked at that have been fetched."""
+    served = [*judges, *([base] if isinstance(stage, Grpo) and choose_engine(stage) == "vllm" else [])]
+    if judges and not find_spec("vllm"):
+        raise InputError(f"A judge with `serve` {LACKS_VLLM}")
+    for folder in served:
+        names = read_config(folder).get("architectures") or [] if folder.exists() else []
+        if names and not any(f'"{name}"' in _vllm_registry() for name in names):
+            raise InputError(f"This vLLM cannot serve {names[0]}. Of Qwen3.5 it may know the multimodal layout only.")
+
+
+def _vllm_registry() -> str:
+    """As text, since importing vLLM on a login node looks for a GPU."""
+    found = find_spec("vllm")
+    assert found and found.origin
+    return Path(found.origin).with_name("model_executor").joinpath("models", "registry.py").read_text()

@@ -1,0 +1,49 @@
+"""Named tensors from one process to many, in a group apart from any that they already belong to."""
+
+import json
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from posttrain.model.load import device
+
+HEADER_BYTES = 1024
+PATIENCE = timedelta(minutes=30)
+
+
+def open_store(host: str) -> dist.TCPStore:
+    """Where the group meets. Its `port` is a free one."""
+    return dist.TCPStore(host, 0, is_master=True, timeout=PATIENCE, wait_for_workers=False)
+
+
+class Broadcast:
+    """Rank 0 sends. RCCL carries it between GPUs, and gloo between CPUs."""
+
+    def __init__(self, host: str, port: int, rank: int, size: int) -> None:
+        store = dist.TCPStore(host, port, timeout=PATIENCE)
+        kind: Any = dist.ProcessGroupNCCL if device().type == "cuda" else dist.ProcessGroupGloo
+        self.group = kind(store, rank, size, PATIENCE)
+
+    def _share(self, tensor: Tensor) -> Tensor:
+        self.group.broadcast(tensor.view(-1).view(torch.uint8), 0).wait()
+        return tensor
+
+    def _header(self, value: object = None) -> Any:
+        text = bytearray(json.dumps(value).encode().ljust(HEADER_BYTES))
+        shared = self._share(torch.frombuffer(text, dtype=torch.uint8).to(device()))
+        return json.loads(bytes(shared.tolist()))
+
+    def send(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in tensors:
+            self._header([name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)])
+            self._share(tensor.contiguous())
+        self._header(None)
+
+    def receive(self) -> Iterator[tuple[str, Tensor]]:
+        while header := self._header():
+            name, dtype, shape = header
+            yield name, self._share(torch.empty(shape, dtype=getattr(torch, dtype), device=device()))

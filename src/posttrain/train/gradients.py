@@ -1,0 +1,65 @@
+"""From the parts of a batch to an update, on however many ranks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from posttrain.errors import StepError
+from posttrain.model import ranks
+from posttrain.model.load import Model
+from posttrain.recipe.stages import Stage
+
+Part = dict[str, Tensor | float]
+"""One micro-batch's share of the batch's `loss` and other metrics. The shares add up."""
+
+
+class NotFiniteError(StepError):
+    """The loss or the gradient, before it reached the weights. The message says which, and its value."""
+
+
+def accumulate(parts: Iterable[Part], show_life: Callable[[], None]) -> dict[str, float]:
+    """The batch's metrics, and its gradient where gradients are on."""
+    totals: dict[str, float] = defaultdict(float, loss=0)
+    for part in parts:
+        if isinstance(part["loss"], Tensor) and part["loss"].requires_grad:
+            (part["loss"] * ranks.world_size()).backward()  # FSDP averages over ranks, and shares add up.
+        for name, value in part.items():
+            totals[name] += value.item() if isinstance(value, Tensor) else value
+        show_life()
+    shares = ranks.gather(totals)
+    return {name: sum(share[name] for share in shares) for name in totals}
+
+
+def fill_gradients(model: Model) -> None:
+    """Without a gradient the optimiser would skip its step, and hold no state to save."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+
+
+def finite(what: str, value: Any) -> float:
+    number = float(value.full_tensor() if isinstance(value, DTensor) else value)
+    if not math.isfinite(number):
+        raise NotFiniteError(f"The {what} is {number}")
+    return number
+
+
+def update(model: Model, optimizer: Any, stage: Stage) -> float:
+    """One optimiser step. Gives the gradient's norm before clipping."""
+    fill_gradients(model)
+    norm = finite("gradient", torch.nn.utils.clip_grad_norm_(model.parameters(), stage.max_grad_norm or math.inf))
+    optimizer.step()
+    model.zero_grad()
+    return norm
+
+
+def schedule(stage: Stage, steps: int) -> tuple[str, int]:
+    """Its name in transformers, and its steps of warm-up."""
+    # Warm-up starts from a rate of zero, so a single step of it would only waste a batch.
+    warmup = count if (count := int(stage.warmup * steps)) > 1 else 0
+    return "constant_with_warmup" if stage.schedule == "constant" else stage.schedule, warmup

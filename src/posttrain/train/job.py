@@ -1,0 +1,56 @@
+"""What a trainer is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from peft import LoraConfig
+
+from posttrain.chat.render import Renderer
+from posttrain.data.examples import Prepared
+from posttrain.model.load import Model
+from posttrain.recipe.stages import Stage
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Job:
+    stage: Stage
+    seed: int
+    data: Prepared
+    renderer: Renderer
+    scratch: Path
+    progress: Callable[[int, int, str], None]
+    must_pause: Callable[[], bool] = lambda: False
+    report: Callable[[Figures], None] = lambda figures: None
+    """Gets each step's metrics, and each validation's."""
+
+    @property
+    def metrics(self) -> Path:
+        return self.scratch / "metrics.jsonl"
+
+    @property
+    def rollouts(self) -> Path:
+        return self.scratch / "rollouts.jsonl"
+
+    def seed_at(self, step: int, rank: int = 0) -> int:
+        """Sampling and dropout depend on the step alone, so a checkpoint needs no random state."""
+        return self.seed * 1_000_003 + step + 2**20 * rank
+
+
+def lora_config(model: Model, job: Job) -> LoraConfig | None:
+    if (lora := job.stage.lora) is None:
+        return None
+    # With the stop token's rows frozen, a base cannot learn to end its turn.
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [embedding] if head.weight is embedding.weight else [embedding, head]
+    rows = {name: job.renderer.template_ids for name, module in model.named_modules() if module in layers}
+    return LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules="all-linear",
+        trainable_token_indices=rows,
+        task_type="CAUSAL_LM",
+    )

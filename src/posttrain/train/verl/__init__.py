@@ -1,0 +1,1 @@
+"""GRPO on veRL: its Ray workers, rollout servers and weight sync, around our learner."""

@@ -1,0 +1,63 @@
+"""Our learner as the training engine of veRL's worker.
+
+veRL's own FSDP engine lets packed Qwen3.5 samples leak into each other, and padded it holds every logit.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from verl.single_controller.base.decorator import Dispatch, register
+from verl.workers.engine import BaseEngine, EngineRegistry
+from verl.workers.engine_workers import ActorRolloutRefWorker
+
+from posttrain.model import ranks
+from posttrain.train.learner import PolicyLearner
+from posttrain.train.speed import peak_flops, peak_memory
+
+Opener = Callable[[], tuple[PolicyLearner, dict[str, Any]]]
+"""Gives the learner, and what the manifest should say of it."""
+
+
+@EngineRegistry.register("language_model", "fsdp2", ["cuda", "cpu"], vendor="posttrain")
+class Engine(BaseEngine):
+    is_param_offload_enabled = is_optimizer_offload_enabled = False
+    learner: PolicyLearner
+
+    def __init__(self, **configs: Any) -> None:
+        """The stage has the settings."""
+
+    def initialize(self) -> None:
+        """The model loads once the samplers have measured the device and taken their share."""
+
+    def get_data_parallel_rank(self) -> int:
+        return ranks.rank()
+
+    def is_mp_src_rank_with_outputs(self) -> bool:
+        return True
+
+    def get_per_tensor_param(self, **_: Any) -> tuple[Any, None]:
+        return self.learner.weights(), None
+
+
+class LearnerWorker(ActorRolloutRefWorker):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # Before veRL does: it would name gloo twice on a CPU, and give up on the first rank's long reads and writes.
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, timeout=ranks.PATIENCE)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def open_learner(self, opener: Opener) -> tuple[dict[str, Any], float]:
+        self.actor.engine.learner, facts = opener()
+        return facts, peak_flops()
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def learn(self, batch: Any, done: int) -> Any:
+        learner = self.actor.engine.learner
+        return learner.learn(batch, done), (learner.forward.work, peak_memory())
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def tell_learner(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.actor.engine.learner, method)(*arguments)

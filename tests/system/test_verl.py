@@ -1,0 +1,89 @@
+"""Real veRL and Ray in the CPU image, where transformers samples."""
+
+import json
+import os
+import subprocess
+
+import psutil
+import pytest
+from helpers import COMMAND, ROOT, assert_safeguards, gain, make, read_rows, same_weights, wait_for
+
+from posttrain.images.program import Program
+from posttrain.model.layout import check_same_tensors
+from posttrain.recipe.load import load_site
+
+pytestmark = pytest.mark.xdist_group("verl")
+# Only the task that GRPO repairs is scored.
+TINY = " ".join(f"eval.tasks.{name}=null" for name in ("copy", "last", "prefers-chosen", "needle", "stop"))
+TINY += " grpo.validation=8"
+SMALL = ["sft=null", "dpo=null", "grpo={rewards: [odd.py], group_size: 4}"]
+
+
+def ray_processes(folder):
+    """Those that a step in this folder started: their environment leads back to it."""
+    facts = (process.info for process in psutil.process_iter(["name", "environ"]))
+    return [each for each in facts if each["name"].startswith(("ray", "gcs")) and str(folder) in str(each["environ"])]
+
+
+def interrupt(folder):
+    """What Slurm does before the wall time."""
+    paths = "work/work/grpo-*/scratch/metrics.jsonl"
+    wait_for(lambda: [path for path in folder.glob(paths) if path.read_text().count("\n") > 2], 600, 0.2)
+    assert ray_processes(folder)
+    (job,) = folder.glob("work/runs/verl/jobs/*grpo.train/job.json")
+    subprocess.run(["scancel", "--batch", "--signal=USR1", json.loads(job.read_text())["id"]], check=True)
+
+
+def test_tiny_is_interrupted_on_two_nodes_and_its_reward_rises_on_both_backends(warm, site):
+    assert warm("run", "tiny", "--sets", TINY).status == 0
+    (warm.folder / "watch.py").write_text("def callback(figures): print('Watched step', figures['step'])")
+    watching = f"grpo.report_to=[tensorboard,wandb] grpo.callback={warm.folder / 'watch.py'}"
+    words = ["MODEL=tiny", f"SITE={site}", f"SET={TINY} {watching} name=verl grpo.backend=verl grpo.resources.nodes=2"]
+    make("grpo", *words)
+    interrupt(warm.folder)
+    make("grpo", *words, "WAIT=1")
+
+    runs = warm.folder / "work/runs"
+    trained = json.loads((runs / "verl/grpo/manifest.json").read_text())
+    assert trained["environment"]["image"]["name"] == "vllm" and trained["environment"]["versions"]["verl"] == "0.9.1"
+    assert trained["result"]["learners"] == 2 and 2 < trained["result"]["resumed_after"] < 60
+    trl, verl = (read_rows(runs / name / "grpo/metrics.jsonl") for name in ("tiny", "verl"))
+    assert gain(trl) > 0.1 and gain(verl) > 0.1
+    assert [line["step"] for line in verl] == list(range(1, 61))
+    assert [line["learning_rate"] for line in verl] == pytest.approx([line["learning_rate"] for line in trl])
+    assert max(line.get("logprob_error", 1) for line in verl) < 1.001 and {line["lag"] for line in verl} == {0}
+    scores = json.loads(warm("status", "verl", "--json").out)["scores"]
+    assert scores["grpo"]["largest"]["mean"] > scores["dpo"]["largest"]["mean"] + 0.1
+    assert "Watched step 60" in (runs / "verl/grpo/log.txt").read_text() and not trained["warnings"]
+    assert len(list(runs.glob("verl/grpo/wandb/offline-*"))) == len(list(runs.glob("verl/grpo/tensorboard/*"))) == 2
+    assert not ray_processes(warm.folder)
+
+
+def test_an_asynchronous_run_with_its_own_sampler_trains_and_its_safeguards_hold(project, site):
+    boxed = ["--site", site, "--set", "site.scheduler=local"]
+    split = "grpo={backend: verl, asynchronous: true, resources: {devices: 3}, lora: true, kl: 0.01, steps: 6}"
+    project.run(*SMALL, split, "grpo.validate_every=3", options=boxed)
+    lines, model = read_rows(project.run_folder / "grpo/metrics.jsonl"), project.run_folder / "grpo/model"
+    assert [line["lag"] for line in lines] == [0, 1, 1, 1, 1, 1]
+    assert [line["step"] for line in lines if "val_pass@4" in line] == [3, 6]
+    # Only a lag sets the sampler apart from the learner, so the weights do arrive, with the adapter in them.
+    assert lines[0]["logprob_error"] < 1.0001 < min(line["logprob_error"] for line in lines[1:])
+    assert project.stored("grpo/manifest.json")["result"]["learners"] == 2
+    check_same_tensors(model, project.run_folder / "base/model")
+    assert not same_weights(model, project.run_folder / "base/model")
+
+    program = Program.of(load_site(str(site)))
+    inside = [program.path, "exec", "--cleanenv", "--bind", f"{ROOT / 'tests'},{project.folder}"]
+    probe = ["python", ROOT / "tests/verl_probe.py", project.run_folder]
+    subprocess.run([*inside, ROOT / "images/vllm-cpu.sif", *probe], check=True, env=os.environ | program.variables)
+    assert_safeguards(project.run_folder)
+
+
+def test_no_process_of_ray_outlives_a_killed_run(project, site):
+    sets = [*SMALL, "grpo.backend=verl", "site.scheduler=local"]
+    with subprocess.Popen(
+        [*COMMAND, "run", "small.yaml", f"--site={site}", *(f"--set={text}" for text in sets)]
+    ) as run:
+        wait_for(lambda: any("Worker" in each["name"] for each in ray_processes(project.folder)), 300, 0.5)
+        run.kill()
+    wait_for(lambda: not ray_processes(project.folder), 10, 0.5)

@@ -26,3 +26,10 @@ def end_children(dump_stacks: bool = False) -> None:
     for process in family:
         with suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+def end_leftovers() -> None:
+    """Once a step is over, for the process that adopted what it left. Unless waited for, they would pile up."""
+    family = psutil.Process().children(recursive=True)
+    end_children()
+    psutil.wait_procs(family, timeout=10)

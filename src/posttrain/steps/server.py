@@ -15,7 +15,7 @@ from pathlib import Path
 
 from posttrain.files import read_json
 from posttrain.processes import adopt_orphans, end_with_parent
-from posttrain.steps.children import end_children
+from posttrain.steps.children import end_children, end_leftovers
 from posttrain.steps.runner import module_for, read_spec, run_step
 
 
@@ -61,6 +61,5 @@ def serve(*kinds: str) -> None:
             child.join()
             return
         child.join()
-        if (child.exitcode or 0) < 0:
-            end_children()
+        end_leftovers()
         print(child.exitcode, file=replies, flush=True)

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from helpers import ROOT, assert_safeguards, command, gain, read_rows, train, user, write_rows
+from helpers import ROOT, assert_safeguards, command, gain, read_rows, train, user, write_llama, write_rows
 
 from posttrain.data import toy
 from posttrain.recipe.rewards import Judge
@@ -94,7 +94,9 @@ def test_reward_rises_with_vllm_sampling_and_the_weights_in_step(tiny, request, 
 
 
 def test_the_safeguards_hold_and_every_sync_clears_the_prefix_cache(project):
-    project.run("sft=null", "dpo=null", "grpo={rewards: [odd.py], group_size: 4}")
+    # With the tiny hybrid model, this vLLM reports no cache hit that a sync could clear.
+    model = write_llama(project.folder / "llama", hidden_size=128)
+    project.run(f"model={model}", "sft=null", "dpo=null", "grpo={rewards: [odd.py], group_size: 4}")
     python(ROOT / "tests/verl_probe.py", project.run_folder)
     first, again, after_sync = assert_safeguards(project.run_folder)["cached"]
     assert first == after_sync == 0 < again

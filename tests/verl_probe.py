@@ -12,14 +12,14 @@ from pathlib import Path
 
 from posttrain.errors import StepError
 from posttrain.model.rollout import Sampling
-from posttrain.recipe.rl import VerlOptions
+from posttrain.recipe.rl import SYMPTOMS, VerlOptions
 from posttrain.steps import on_verl, train
 from posttrain.steps.context import Context
 from posttrain.store.runs import read_lock
 from posttrain.store.spec import Spec
 from posttrain.train.fit import fit
 
-LONG_PROMPT = [index % 100 for index in range(1500)]
+LONG_PROMPT = [index % 100 for index in range(400)]
 
 
 def refusal(action, *arguments):
@@ -70,7 +70,7 @@ def probe(trainer, parent, out):
         found["cached"].append(cached_tokens(servers, brief))
     pipeline.pending = pipeline.synced = None
     found["not_finite"] = refusal(fit_until_nan, trainer, parent, out)
-    found["last_good"] = (trainer.job.scratch / "last-good/model.safetensors").exists()
+    found["last_good"] = any(trainer.job.scratch.glob("last-good/*.safetensors"))
     ray.kill(trainer.servers.server_handles[0])
     prompts = referee.prompts([0], trainer.stage.group_size)
     found["killed"] = refusal(referee.judge, [0], pipeline.sample_now(prompts, brief, 2))
@@ -82,6 +82,8 @@ if __name__ == "__main__":
     run = Path(sys.argv[1])
     (step,) = [step for step in read_lock(run / "run.lock").steps if step.kind == "grpo"]
     step.settings["stage"] |= {"backend": "verl", "asynchronous": True, "steps": 9, "save_every": 1}
+    # Nothing but the NaN may count against a checkpoint.
+    step.settings["stage"]["health"] = {"ignore": list(SYMPTOMS)}
     context = Context.of(Spec(step=step, workdir=str(run.parents[1]), run=run.name))
     context.work.begin({}, afresh=True)
     on_verl.fit = probe

@@ -51,7 +51,6 @@ def agreement(vllm: Vllm, model: Model, prompts: list[list[int]], stop_ids: list
 def check_vllm(folder: Path, other: Path) -> str:
     """`other` is a model of the same shape, whose weights are synced in. Each prompt is asked again after that."""
     renderer, generator = Renderer(folder), torch.Generator().manual_seed(0)
-    # Longer than a block of vLLM's cache, so that a prefix kept from the old weights would show.
     lengths = (3, 9, 30, 70, 130, 300, 700, 1200)
     prompts = [torch.randint(100, (length,), generator=generator).tolist() for length in lengths]
     vllm = Vllm(folder, 2048, gpu_memory_utilization=0.2, max_num_seqs=len(prompts), enable_prefix_caching=True)

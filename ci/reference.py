@@ -15,12 +15,11 @@ from pydantic.fields import FieldInfo
 from posttrain.plan.training import MONITORING_KEYS, SPEED_KEYS
 from posttrain.recipe.common import Duration, OrFlag, Settings
 from posttrain.recipe.evaluation import Eval, Gates
-from posttrain.recipe.merge import Merge
 from posttrain.recipe.rewards import REWARD_KINDS, TOOL_KINDS, Reward, Tool
 from posttrain.recipe.schema import KINDS, Export, Recipe
 from posttrain.recipe.site import CpuJobClass, JobClass, Site, Slurm
 from posttrain.recipe.source import Condition, Source
-from posttrain.recipe.stages import STAGE_KINDS, BaseStage, Stage
+from posttrain.recipe.stages import STAGE_KINDS, BaseStage, DataStage, Grpo, Stage
 from posttrain.recipe.stages.sampling import SamplingStage
 from posttrain.recipe.tasks import TASK_KINDS, Task
 
@@ -173,9 +172,10 @@ def _family(parent: Schema) -> list[str]:
 
 
 def _stages() -> Iterator[str]:
-    names = [name for name in Stage.model_fields if name not in BaseStage.model_fields]
+    names = [name for name in Stage.model_fields if name not in DataStage.model_fields]
     free = [name for name in names if name in SPEED_KEYS | MONITORING_KEYS]
-    yield from ["## Every stage", table(rows(BaseStage)), "## Every stage that trains"]
+    yield from ["## Every stage", table(rows(BaseStage))]
+    yield from ["## Every stage that reads data", table(own_rows(DataStage, BaseStage)), "## Every stage that trains"]
     yield table(rows(Stage, [name for name in names if name not in free]))
     yield from ["Changing one of these keys never causes a stage to be trained again:", table(rows(Stage, free))]
     yield table(
@@ -185,10 +185,10 @@ def _stages() -> Iterator[str]:
         ],
         ("Kind", "Default learning rate", "Most validation rows, by default", "A sweep chooses by"),
     )
-    yield from ["## Every stage that samples", "These keys apply to GRPO, and to DPO with `rewards`."]
+    yield from ["## Every stage that samples", "These keys apply to GRPO and distillation, and to DPO with `rewards`."]
     yield table(own_rows(SamplingStage, Stage))
     for kind, schema in KINDS.items():
-        parent = BaseStage if schema is Merge else SamplingStage if issubclass(schema, SamplingStage) else Stage
+        parent = next(each for each in (Grpo, SamplingStage, Stage, DataStage, BaseStage) if each in schema.__mro__[1:])
         yield from [f"## `{kind}`", *filter(None, [schema.__doc__]), table(own_rows(schema, parent))]
 
 

@@ -53,16 +53,16 @@ stages:
     backend: verl                        # `trl` uses the same devices and needs no vllm image, but samples slowly
     data:
       - hub: allenai/Dolci-Instruct-RL
-        where:
-          dataset: [math, ifeval]        # the others need a judge or a place to run code
-          ground_truth:                  # constraints that AllenAI added to IFEval's, and lm-eval cannot check
-            not_matches: "['\"](?:copy|new|paragraphs|first_word|last_word|count|letters):\\w+['\"]|\
-              :(?:sentence_hyphens|square_brackets|bigram_wrapping|punctuation_dot|punctuation_exclamation|\
-              no_adjacent_consecutive|word_once|word_count_different_numbers|exclude_word_harder|palindrome|\
-              keyword_specific_position|start_end)\\b"
-    rewards: [math, ifeval]
-    max_length: 4096
-    max_new_tokens: 2048
+        where: {dataset: [math, ifeval, code, code_stdio]}  # The rest are chats, which only a judge could score.
+    rewards: [math, {kind: ifeval, partial: true}, code]
+    max_dropped: 0.2                     # The audit drops the rows that a lazy reply would pass.
+    thinking: true
+    max_length: 18432
+    max_new_tokens: 16384
+    overlong: {tokens: 4096}
+    refill: 2
+    retire_at: 0.875
+    max_lag: 3
     batch_size: 64
     group_size: 8
     steps: 200
@@ -114,8 +114,9 @@ stages:
 eval:
   suites: [knowledge, maths, reasoning, instructions, languages, tools, safety, long-context, long-text]
   tasks:
-    modes: {since: reasoning}
-    reasoning: {since: reasoning}
+    # RL may lengthen the reasoning up to its own limit, which the gates must not take for a loss.
+    modes: {since: reasoning, max_new_tokens: 16384}
+    reasoning: {since: reasoning, max_new_tokens: 16384}
   references: {qwen: Qwen/Qwen3.5-2B}
   batch_tokens: 65536
 

@@ -11,6 +11,11 @@ stages:
     resources: {nodes: 2}
   grpo:
     router: frozen                       # A router that moves makes sampler and learner choose other experts.
+    thinking: false                      # No stage here teaches reasoning, so its replies stay short.
+    max_length: 4096
+    max_new_tokens: 2048
+    overlong: {tokens: 512}
+    max_lag: 0
     verl: {tensor_model_parallel_size: 4}
     resources: {nodes: 4}
   reasoning: null

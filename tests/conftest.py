@@ -43,6 +43,16 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    """Return another random model with the base's tokenizer, which is wider and holds firmer opinions."""
+    from posttrain.model.tiny import write_random_base
+
+    folder = tmp_path_factory.mktemp("teacher")
+    write_random_base(folder, toy.vocabulary(), seed=1, hidden_size=192, initializer_range=0.05)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """Return a random text model with an untied head, no template and no chat tokens."""
     from support.llama import write_llama

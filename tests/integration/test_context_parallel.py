@@ -28,10 +28,13 @@ from posttrain.model.shard import shard
 from posttrain.recipe.stages import Dpo, Grpo
 from posttrain.sizing.dims import TokenCounts
 from posttrain.sizing.layout import Layout
+from posttrain.train.algorithms.distill import stored_parts
 from posttrain.train.algorithms.dpo import dpo_parts
+from posttrain.train.algorithms.kto import kto_parts
 from posttrain.train.algorithms.sft import sft_parts
 from posttrain.train.learner import accumulate
 from posttrain.train.policy_loss import PolicyBatch, Sample, policy_parts
+from posttrain.train.teachers import Teachers
 from support.families import OWN, SIZES, gradients
 from support.packing_cases import PATHS, assert_exact, groups_of, on_a_cpu
 from support.ranks import on_ranks
@@ -108,6 +111,33 @@ def grpo_with_kl(forward, folder):
     return grpo(forward, folder, kl=0.5)
 
 
+def teachers(forward):
+    """One teacher has a head of its own, and the other's is tied."""
+    models = [make_model(family, seed=1).eval().requires_grad_(False) for family in ("llama", "qwen3_5_text")]
+    for model in models:
+        shard(model, forward.layout)
+    return [ModelRunner(model, forward.layout) for model in models]
+
+
+def distill_stored(forward, _):
+    return stored_parts(
+        forward, [Example(own, row={"teacher": n % 2}) for n, own in enumerate(GROUPS)], teachers(forward)
+    )
+
+
+def distill_sampled(forward, _):
+    groups = [
+        [Sample.of(each, n - 2.0, sum(each.mask) * [-4], False, n % 2) for each in own] for n, own in enumerate(GROUPS)
+    ]
+    stage = Grpo(kind="grpo", data=DATA, rewards=["math"], mask_error_above=20, algorithm="gspo")
+    return policy_parts(forward, PolicyBatch(groups, 10), stage, teachers=Teachers(teachers(forward), 2))
+
+
+def kto(forward, _):
+    pairs = [Example(group, 1, {"desirable": n % 2 == 0}) for n, group in enumerate(GROUPS)]
+    return kto_parts(forward, pairs, len(GROUPS) * [(-40.0, -42.0)], 0.1, {True: 1, False: 1.5})
+
+
 def users_own(forward, _):
     """This loss also scores trees of its own, whose lengths differ between the ranks."""
     trees = list(map(PrefixTree, GROUPS))
@@ -144,6 +174,11 @@ CASES = {
     "mixture": Case(sft, "qwen3_5_moe_text", checkpointing=True),
     "dpo on a mixture": Case(dpo, "qwen3_5_moe_text"),
     "qwen3_next": Case(grpo, "qwen3_next"),
+    "distill": Case(distill_sampled, checkpointing=True),
+    "distill with lora": Case(distill_sampled, "llama", lora=True),
+    "stored replies for a mixture": Case(distill_stored, "qwen3_5_moe_text"),
+    "kto": Case(kto),
+    "kto on a mixture": Case(kto, "qwen3_5_moe_text"),
 }
 
 
@@ -177,7 +212,7 @@ RUNS = {
     + runs_of(["dpo"], context=4, shard=2)
     + runs_of(["prefixes"], context=4, shard=1)
     + runs_of(["dpo", "grpo with kl", "one scored token", "user's own"], context=2)
-    + runs_of(["sft", "mixture"], context=2, shard=2),
+    + runs_of(["sft", "mixture", "distill"], context=2, shard=2),
 }
 
 

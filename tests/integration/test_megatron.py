@@ -85,7 +85,9 @@ def assert_same_change(weights, start, end):
 def learn(learner, batches, norms, first=0):
     for done, (batch, norm) in enumerate(zip(batches, norms, strict=True), first):
         result = learner.update(batch, done, lambda: None)
-        assert result.totals["gap"] < 1e-3 and result.totals["loss"] == pytest.approx(batch.policy.loss_on_policy, 1e-3)
+        assert result.totals["gap"] < 1e-3 and result.totals["loss"] == pytest.approx(
+            batch.policy.loss_on_policy(learner.stage), 1e-3
+        )
         assert result.grad_norm == pytest.approx(norm, 1e-3)
 
 
@@ -123,7 +125,7 @@ def begin(job, batches, norms):
         learner.model.decoder.final_layernorm.weight.register_hook(lambda gradient: gradient * torch.nan)
     with pytest.raises(GradientNotFiniteError):
         learner.update(batches[0], 1, lambda: None)
-    learner.save(1, good=True)
+    learner.save(1, good=True, files={})
 
 
 def resume(job, batches, norms, start, end):

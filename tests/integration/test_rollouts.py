@@ -37,7 +37,6 @@ from posttrain.sizing.layout import Layout
 from posttrain.tools import episodes
 from posttrain.tools.host import ToolResult
 from posttrain.train.algorithms import algorithm_for
-from posttrain.train.algorithms.grpo import GrpoAlgorithm
 from posttrain.train.engines import TransformersEngine
 from posttrain.train.learner import TorchLearner
 from posttrain.train.scoring import RanksScorer
@@ -62,6 +61,10 @@ CASES = {
     "lora-kl": ("llama", {"lora": {"rank": 4, "dropout": 0}, "kl": 0.1, "updates": 2}),
     "experts": ("mixture", {}),
     "tools": ("base", {}),
+    "refill and lag": (
+        "llama",
+        {"steps": 3, "refill": 1, "retire_at": 1, "max_lag": 2, "min_best": 1, "group_size": 2},
+    ),
 }
 SCORED = []
 FULL_TENSOR = DTensor.full_tensor
@@ -70,11 +73,10 @@ ECHO = SimpleNamespace(
 )
 
 
-def with_tools(*asked, questions=GrpoAlgorithm.questions):
-    found = questions(*asked)
-    for question in found:
-        question.row["tools"] = ["echo"]
-    return found
+def with_tools(data, index, read=Prepared.__getitem__):
+    example = read(data, index)
+    example.row["tools"] = ["echo"]
+    return example
 
 
 def job_for(folder, model, case):
@@ -148,7 +150,7 @@ def runs(tmp_path_factory, base, llama):
         for job in (jobs[1]["tools"], jobs[2]["tools"], paused):
             reply = job.renderer.reply
             monkeypatch.setattr(job.renderer, "reply", lambda *asked, own=reply: replace(own(*asked), stopped=True))
-        monkeypatch.setattr(GrpoAlgorithm, "questions", with_tools)
+        monkeypatch.setattr(Prepared, "__getitem__", with_tools)
         one = train_all(jobs[1])
         two = on_ranks(2, train_all, jobs[2], paused)
     return folder, one, two

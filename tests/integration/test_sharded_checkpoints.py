@@ -61,7 +61,7 @@ def one_update_in_each(job, layouts):
         with patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
             line, _ = trainer.update()
         assert exchange.called or layout.context == 1
-        learner.save(done + 1, True)
+        learner.save(done + 1, True, {})
         learner.finish_save()
         found.append((line["loss"], own_bytes(stage(tensors_of(learner)))))
         if mesh().rank == 0:
@@ -118,13 +118,13 @@ def fail_on_the_second_rank(job):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     learner, found = open_trainer(job, Layout()).learner, []
-    learner.save(1, True)
+    learner.save(1, True, {})
     learner.finish_save()
     for owner, name in ((dcp.FileSystemWriter, "write_data"), (checkpoints, "hash_files")):
         with pytest.MonkeyPatch.context() as failing, pytest.raises(OSError) as raised:
             if mesh().rank == 1:
                 failing.setattr(owner, name, no_room)
-            learner.save(2, True)
+            learner.save(2, True, {})
             learner.finish_save()
         found.append(raised.value.errno)
     return found

@@ -62,9 +62,9 @@ def probe(trainer, out):
     assert VerlOptions.model_fields.keys() - theirs == {"megatron"}
     servers, brief = scheduler.engine, Sampling([0], 2, 1)
     scheduler.synced = 0
-    found["unsynced"] = refusal(scheduler.take, 0)
+    found["unsynced"] = refusal(algorithm.collector.take, 0)
     scheduler.synced = None
-    found["versions"] = [scheduler.take(done)[0].version for done in (0, 1)]
+    found["versions"] = [done - algorithm.collector.take(done).metrics["lag"] for done in (0, 1)]
     ahead = scheduler.pending
     found["validated_at"] = scheduler.sample_now([Question([1, 2], {})], brief, 2)[0].version
     found["drained"] = ahead.done() and ahead.result()[0].version
@@ -72,12 +72,13 @@ def probe(trainer, out):
         found["cached"] = [cached_tokens(servers, brief) for _ in range(2)]
         servers.sync(2)
         found["cached"].append(cached_tokens(servers, brief))
-    scheduler.pending = scheduler.synced = None
+    scheduler.pending = scheduler.synced = algorithm.collector.ahead = None
     found["not_finite"] = refusal(fit_until_nan, trainer, out)
     found["last_good"] = any(trainer.context.scratch.glob("last-good/*.safetensors"))
     ray.kill(servers.servers.server_handles[0])
-    questions = algorithm.questions([0], algorithm.stage.group_size)
-    found["killed"] = refusal(algorithm.experience.make_batch, [0], scheduler.sample_now(questions, brief, 2))
+    found["killed"] = refusal(
+        algorithm.experience.score, [0], [scheduler.sample_now(2 * [Question([1], {})], brief, 2)]
+    )
     (Path(sys.argv[1]) / "probe.json").write_text(json.dumps(found))
     sys.exit()
 

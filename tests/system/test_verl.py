@@ -98,6 +98,15 @@ def test_an_asynchronous_run_with_its_own_sampler_trains_and_its_safeguards_hold
     assert_safeguards(project.run_folder)
 
 
+def test_a_teacher_and_replies_that_span_updates(project, site, teacher):
+    lagging = {"backend": "verl", "asynchronous": True, "max_lag": 2, "refill": 1, "resources": {"devices": 2}}
+    lagging |= {"kind": "distill", "teacher": str(teacher), "steps": 6, "max_new_tokens": 8}
+    project.run(*SMALL, f"grpo={json.dumps(lagging)}", options=["--site", site, "--set", "site.scheduler=local"])
+    lines = read_rows(project.run_folder / "grpo/metrics.jsonl")
+    assert max(line["lag"] for line in lines) == 2 and lines[0]["logprob_error"] < 1.0001
+    assert lines[-1]["teacher_kl"] < 0.9 * lines[0]["teacher_kl"] and lines[-1]["val_teacher_kl"] > 0
+
+
 @pytest.mark.parametrize(
     ("family", "fused", "more"),
     [

@@ -23,7 +23,7 @@ from posttrain.utils.errors import InputError, suggest
 
 def data(
     file: Annotated[str, Argument(help="A data file, folder or glob.")],
-    kind: Annotated[str | None, Option(help="sft, preference or prompts. Default: by the first row.")] = None,
+    kind: Annotated[str | None, Option(help="sft, preference, prompts or feedback. Default: by row 1.")] = None,
     dump: Annotated[bool, Option("--dump", help="Prints the normalised rows as JSON Lines.")] = False,
     model: Annotated[str | None, Option(help="A folder or Hub id, whose tokenizer and template are used.")] = None,
     max_length: Annotated[int | None, Option(min=1, help="Drops longer rows. Needs --model.")] = None,

@@ -8,6 +8,7 @@ from typer import Context, Exit, Option, Typer
 from posttrain import __version__
 from posttrain.cli.compare import compare, reproduce_run
 from posttrain.cli.data import data, score
+from posttrain.cli.generate import generate
 from posttrain.cli.manage import cancel, clean, logs, report, status
 from posttrain.cli.models import chat, export, merge, upload
 from posttrain.cli.run import evaluate, init, plan, run
@@ -22,7 +23,7 @@ OFFLINE = ("init", "status", "logs", "cancel", "clean", "report", "compare", "me
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _RUN_COMMANDS = (init, plan, run, status, logs, cancel, clean, report, compare)
-for command in (*_RUN_COMMANDS, merge, export, upload, chat, data, score, doctor):
+for command in (*_RUN_COMMANDS, merge, export, upload, chat, generate, data, score, doctor):
     app.command()(command)
 app.command("reproduce")(reproduce_run)
 app.command("eval")(evaluate)

@@ -153,10 +153,10 @@ def run(
     where = common.open_site(site, workdir, sets, account, flavor)
     loaded = load_recipe(recipe, sets)
     runtime = open_runtime(where, dev, image_names(loaded))
-    _run_plan(plan_on(runtime, loaded, until, rerun, smoke, online=True), runtime, override or [], reason, wait)
+    run_plan(plan_on(runtime, loaded, until, rerun, smoke, online=True), runtime, override or [], reason, wait)
 
 
-def _run_plan(plan: Plan, runtime: Runtime, overrides: list[str], reason: str, wait: bool) -> None:
+def run_plan(plan: Plan, runtime: Runtime, overrides: list[str], reason: str, wait: bool) -> None:
     where = runtime.site
     this = Run(Store(Path(where.workdir)), plan.recipe.name)
     try:
@@ -202,4 +202,4 @@ def evaluate(
     named = str(Path(model).absolute()) if Path(model).is_dir() else model
     loaded = load_evaluation(named, suite or [], full, repeated or [])
     runtime = open_runtime(where, names=image_names(loaded))
-    _run_plan(plan_on(runtime, loaded, None, None, False, online=True), runtime, [], "", wait)
+    run_plan(plan_on(runtime, loaded, None, None, False, online=True), runtime, [], "", wait)

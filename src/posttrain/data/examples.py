@@ -56,7 +56,12 @@ class Example:
     chosen: int = 0
     """In a preference pair, this many of the sequences belong to the chosen side."""
     row: Row | None = None
-    """A prompt keeps its row, which the rewards read."""
+    """A prompt keeps its row, which the rewards read. Any other example keeps only its label or its teacher."""
+
+    @property
+    def teacher(self) -> int:
+        """Return the place of the example's teacher among the stage's."""
+        return int((self.row or {}).get("teacher", 0))
 
     @property
     def length(self) -> int:
@@ -74,6 +79,9 @@ def tokenise(row: Row, renderer: Renderer, max_length: int | None, thinking: boo
     tools = row.get("tools")
     if "text" in row:
         return Example([renderer.document(row["text"], max_length)])
+    if "desirable" in row:
+        sequences = renderer.sequences(row["prompt"] + row["completion"], tools, len(row["prompt"]), max_length)
+        return Example(sequences, row={"desirable": row["desirable"]})
     if "prompt" not in row:
         return Example(renderer.sequences(row["messages"], tools, limit=max_length))
     if "chosen" not in row:
@@ -138,6 +146,10 @@ class Prepared:
         rows = list(zip(split["example"], split["validation"], strict=True))
         self.train: list[int] = [index for index, held_out in rows if not held_out]
         self.validation: list[int] = [index for index, held_out in rows if held_out]
+
+    def rows(self) -> list[Any]:
+        """Return every example's row, without reading any tokens."""
+        return [json.loads(row) for row in self.dataset.data.column("row").to_pylist()]
 
     def __getitem__(self, index: int) -> Example:
         stored = self.dataset[index]

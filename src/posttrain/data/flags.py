@@ -46,6 +46,14 @@ _WORDS = {
     **dict.fromkeys(("bad", "undesirable", "rejected", "thumbs_down"), False),
 }
 _CLASSES = {"positive": True, "negative": False}
+# In a stage that learns from feedback, these columns and words can mean nothing else either.
+FEEDBACK = (*VERDICTS, "label", "correct", "feedback", "thumbs", "vote")
+_FEEDBACK = {
+    **_WORDS,
+    **_CLASSES,
+    **dict.fromkeys(("up", "thumbsup", "thumb_up", "upvote", "like", "liked", "helpful", "+1", "👍"), True),
+    **dict.fromkeys(("down", "thumbsdown", "thumb_down", "downvote", "dislike", "disliked", "unhelpful", "👎"), False),
+}
 # If this many rows have a single reply for each label, it is no coincidence.
 MIN_ROWS = 20
 
@@ -124,6 +132,30 @@ def is_bad(given: TrackedColumns, meaning: LabelMeaning | None) -> bool:
     if meaning == "unknown" and not good:
         raise RowError(AMBIGUOUS)
     return meaning != "class" and not _is_good(given["label"])
+
+
+def says_bad(value: Any) -> bool:
+    return _is_good(value) is False
+
+
+def is_desirable(given: TrackedColumns) -> bool:
+    """Return what a row of feedback says of its reply. Raise `RowError` if it says nothing clear."""
+    if not (names := given.filled(FEEDBACK)):
+        raise RowError("no `label` that marks the reply as good or bad (`columns: {label: NAME}` can name it)")
+    # A comment may stand under `feedback` beside the verdict, and a class under `label`.
+    said = {
+        name: _feedback(given[name]) for name in names if name in VERDICTS or _feedback(given.peek(name)) is not None
+    }
+    if unclear := [name for name, value in said.items() if value is None] if said else names:
+        raise RowError(f"`{unclear[0]}` is neither good nor bad, as true and false, 1 and 0, or up and down would be")
+    if len(by_verdict := {value: name for name, value in said.items()}) > 1:
+        raise RowError(f"`{by_verdict[True]}` and `{by_verdict[False]}` disagree")
+    return True in by_verdict
+
+
+def _feedback(value: Any) -> bool | None:
+    word = re.sub(r"[ -](?=[a-z])", "_", re.sub("[\ufe0f\U0001f3fb-\U0001f3ff]", "", as_word(value)))
+    return _FEEDBACK.get(word, _is_good(value))
 
 
 def is_masked_row(given: TrackedColumns) -> bool:

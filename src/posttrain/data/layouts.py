@@ -188,5 +188,6 @@ def _answer(answer: Any) -> dict[str, Any]:
         return {"answer": worked, "decimal_point": True}  # As text, this could be a German thousand.
     # GSM8K and similar sets put the final answer on a last line after this mark. Elsewhere it opens a heading.
     _, mark, final = worked.rpartition("####")
-    final = final.strip() if mark and "\n" not in final.strip() else worked
+    is_listing = re.match(r"""\[\s*["'{]""", worked)  # Such as the tests of a program that draws a grid.
+    final = final.strip() if mark and "\n" not in final.strip() and not is_listing else worked
     return ({"answer": final} | ({"solution": worked} if worked != final else {})) if final else {}

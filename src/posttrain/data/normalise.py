@@ -1,17 +1,17 @@
-"""Convert a raw row in any known layout to the one layout of its kind: SFT, preference or prompts."""
+"""Convert a raw row in any known layout to the one layout of its kind: SFT, preference, prompts or feedback."""
 
 import json
 import posixpath
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 from posttrain.chat.parsing import Message
 from posttrain.data import layouts
 from posttrain.data.drops import BAD_REPLY
-from posttrain.data.flags import NO_RATED_REPLY, LabelMeaning, is_bad, is_masked_row
+from posttrain.data.flags import FEEDBACK, NO_RATED_REPLY, LabelMeaning, is_bad, is_desirable, is_masked_row
 from posttrain.data.markup import extract_tools, parse_inline_calls, split_tagged_reasoning
 from posttrain.data.messages import ROLES, conversation, declared_tools
 from posttrain.data.multiple_choice import insert_options, reply_to_options, with_letter
@@ -71,7 +71,8 @@ def kind_of(raw: Any) -> RowKind:
 def normalise(raw: Any, kind: RowKind, conventions: Conventions | None = None) -> Row:
     """Raise `RowError` if the row is unusable. Without the source's `conventions`, no label leaves a row out."""
     given = layouts.standard_columns(as_columns(raw), pairs=kind == "preference")
-    row = {"sft": _sft, "preference": _preference, "prompts": _prompts}[kind](given, conventions or Conventions())
+    readers = {"sft": _sft, "preference": _preference, "prompts": _prompts, "feedback": _feedback}
+    row = readers[kind](given, conventions or Conventions())
     tools, turns = _tools(given), row.get("messages", row.get("prompt", []))
     # A prompt without calls keeps its own notation, which the user's reward may read.
     if kind != "prompts" or any("tool_calls" in turn for turn in turns):
@@ -98,7 +99,7 @@ def normalise(raw: Any, kind: RowKind, conventions: Conventions | None = None) -
 def all_messages(row: Row) -> list[Message]:
     if "text" in row:
         return [{"role": "user", "content": row["text"]}]
-    return [message for key in ("messages", "prompt", *SIDES) for message in row.get(key, [])]
+    return [message for key in ("messages", "prompt", "completion", *SIDES) for message in row.get(key, [])]
 
 
 def without_reasoning(row: Row) -> Row:
@@ -280,6 +281,20 @@ def _preference(given: TrackedColumns, conventions: Conventions) -> Row:
         insert_options(prompt, given, bool(given.filled(LISTS)))
     _parse_markup(prompt, chosen, rejected)
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+
+
+def _feedback(given: TrackedColumns, conventions: Conventions) -> Row:
+    """Read a reply with its label. The reply is all that follows the conversation's last question."""
+    if given.keys() & layouts.PAIR_COLUMNS:
+        raise RowError("the row is a pair, which is for a `dpo` stage")
+    desirable = is_desirable(given)
+    turns = _sft(given.without(FEEDBACK), replace(conventions, heed_labels=False)).get("messages")
+    if not turns:
+        raise _missing("prompt and reply", given)
+    asked = max(index for index, turn in enumerate(turns) if turn["role"] == "user") + 1
+    if not any(turn["role"] == "assistant" and "weight" not in turn for turn in turns[asked:]):
+        raise RowError("no reply follows the last question")
+    return {"prompt": turns[:asked], "completion": turns[asked:], "desirable": desirable}
 
 
 def _prompts(given: TrackedColumns, conventions: Conventions) -> Row:

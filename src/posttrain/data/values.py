@@ -13,6 +13,8 @@ from typing import Any
 from posttrain.utils.errors import RowError
 
 COLUMN, FIELD = "column", "message field"
+# Some programs take these for the end of a line, so JSON Lines are written with them escaped.
+LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 # A spreadsheet writes booleans in its own language.
 BOOLEANS = {

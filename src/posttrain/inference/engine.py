@@ -77,7 +77,7 @@ class TransformersInference:
         trees = [tree for group in groups for tree in forward.trees(group)]
         found: dict[int, list[Likelihood]] = {}
         for places, _weight in forward.micro_batches(trees):
-            logps, _, likeliest, _ = forward.score([trees[place] for place in places])
+            logps, _, likeliest, *_ = forward.score([trees[place] for place in places])
             counts = [count for place in places for count in trees[place].counts]
             parts = zip(logps.split(counts), likeliest.split(counts), strict=True)
             for place in places:
@@ -133,24 +133,27 @@ class EnginePool:
         return kernels, warnings
 
     def sample(self, prompts: list[list[int]], sampling: Sampling, tick: Tick) -> list[Rollout]:
-        return self._scatter("sample", prompts, list(map(tuple, prompts)), (sampling,), tick)
+        return self._scatter("sample", prompts, list(map(tuple, prompts)), tick, sampling)
 
     def score(self, groups: list[list[TokenSequence]], tick: Tick) -> list[list[Likelihood]]:
-        return self._scatter("score", groups, [tuple(group[0].ids) for group in groups], (), tick)
+        return self._scatter("score", groups, [tuple(group[0].ids) for group in groups], tick)
 
     def ask(self, documents: list[Questions], sampling: Sampling, tick: Tick) -> list[list[Rollout]]:
-        return self._scatter("ask", documents, [tuple(each.document) for each in documents], (sampling,), tick)
+        return self._scatter("ask", documents, [tuple(each.document) for each in documents], tick, sampling)
 
     def calibrated_losses(self, groups: list[list[TokenSequence]], tick: Tick) -> list[list[float]]:
-        return self._scatter("calibrated_losses", groups, [tuple(group[-1].ids) for group in groups], (), tick)
+        return self._scatter("calibrated_losses", groups, [tuple(group[-1].ids) for group in groups], tick)
 
     def close(self) -> None:
         for worker in self.workers.values():
             worker.close()
 
-    def _scatter(self, action: str, items: list[Any], keys: list[tuple[int, ...]], more: Any, tick: Tick) -> list[Any]:
+    def _scatter(
+        self, action: str, items: list[Any], keys: list[tuple[int, ...]], tick: Tick, *sampling: Sampling
+    ) -> list[Any]:
         shares = list(filter(None, _partition(keys, len(self.workers))))
-        answers = self._call(action, [([items[index] for index in share], *more) for share in shares], tick)
+        requests = [([items[index] for index in own], *(each.for_prompts(own) for each in sampling)) for own in shares]
+        answers = self._call(action, requests, tick)
         found = {index: one for pair in zip(shares, answers, strict=True) for index, one in zip(*pair, strict=True)}
         return [found[index] for index in range(len(items))]
 

@@ -67,6 +67,12 @@ class Rollout:
     error: str | None = None
     version: int | None = None  # The number of updates behind the weights, if the server reports it.
     given: bool = False  # It is a demonstration, whose log-probs mean nothing.
+    stale: int = field(default=0, kw_only=True)  # This many of the first tokens were sampled in earlier updates.
+
+    @property
+    def longest_turn(self) -> int:
+        """Return the most tokens that were sampled at a stretch, which is what `max_new_tokens` limits."""
+        return len(self.ids)
 
     @property
     def fault(self) -> str | None:

@@ -11,7 +11,8 @@ from pathlib import Path
 from posttrain.launch.progress import console, progress_display, warn
 from posttrain.launch.runtime import ProcessCommand, Runtime
 from posttrain.plan.checks import check_prepared
-from posttrain.report.status import examples_line, mix_lines, sweep_line
+from posttrain.recipe.generate import GENERATE
+from posttrain.report.status import examples_line, generated_line, mix_lines, sweep_line
 from posttrain.store import coordination
 from posttrain.store.runs import Run
 from posttrain.store.spec import Step
@@ -79,6 +80,8 @@ def report_step(run: Run, step: Step, how: str) -> None:
         console.print(f"  {line}")
     if step.kind == "choose":
         console.print(f"  {sweep_line(manifest.result['sweep'])}")
+    if step.kind == GENERATE:
+        console.print(f"  {generated_line(manifest.result)}")
     warn(*manifest.warnings, indent="  ")
     check_prepared(step, manifest)
     if step.kind == "gate":

@@ -11,12 +11,12 @@ from posttrain.launch import slurm, submit
 from posttrain.launch.local import LocalExecutor, report_step
 from posttrain.launch.progress import console, warn
 from posttrain.launch.runtime import Runtime
-from posttrain.plan.cautions import check_plan, cost_warnings, fit_warnings
-from posttrain.plan.checks import check_model
+from posttrain.plan.cautions import check_models, check_plan, cost_warnings, fit_warnings
 from posttrain.plan.disk import estimate_disk
 from posttrain.plan.estimates import estimate
 from posttrain.plan.eval_estimates import estimate_evaluation
 from posttrain.plan.fit import check_fit
+from posttrain.plan.frozen import check_frozen_models
 from posttrain.plan.plan import Plan, make_plan, reusable_steps
 from posttrain.plan.reuse import recompute_reasons, reuse_lines
 from posttrain.plan.smoke import smoke_mode, smoke_recipe, smoke_warning
@@ -51,7 +51,7 @@ def plan_on(
     plan = make_plan(recipe, Path(site.workdir), until, rerun or [], online, mode)
     check_plan(plan, plan.store)
     _check_megatron(plan, runtime)
-    large = site.cluster and recipe.stages and not smoke and until != "fetch"
+    large = site.cluster and recipe.modelling and not smoke and until != "fetch"
     untried = smoke_warning(recipe, plan.store, site.name, runtime.images) if large else None
     plan.warnings.extend([*stale_image_warnings(runtime), *filter(None, [untried, SLOW_EVALUATION * slow])])
     return plan
@@ -117,7 +117,10 @@ def start(plan: Plan, runtime: Runtime, run: Run, overrides: Sequence[str] = (),
         # A native install reads its own specs, but may lack an engine, and a user's file may not load.
         to_check = [step for step in steps if step.reads or step.needs.vllm_image or plan.recipe.quantize]
         _preflight(plan.wanted if runtime.images else to_check, runtime, run, sample=False)
-        LocalExecutor(plan.wanted, runtime, run).execute(plan.rerun)
+        fetching = [step for step in plan.wanted if step.fetches]
+        LocalExecutor(fetching, runtime, run).execute(plan.rerun)
+        check_frozen_models(plan.wanted, plan.base, plan.recipe.model, plan.store)
+        LocalExecutor([step for step in plan.wanted if not step.fetches], runtime, run).execute(plan.rerun)
 
 
 def _warn_of_cost(plan: Plan, steps: list[Step], runtime: Runtime, run: Run) -> None:
@@ -174,7 +177,7 @@ def _start_on_slurm(plan: Plan, runtime: Runtime, run: Run) -> None:
         if not step.fetches and step.id not in {each.id for each in steps}:
             report_step(run, step, "reused")
     # Only now has the config of every base model been downloaded.
-    check_model(plan.recipe, run.store.folder(plan.base.id) / "model")
+    check_models(plan)
     check_fit(steps, plan.dims, runtime.site)
     _warn_of_cost(plan, steps, runtime, run)
     set_cap(run, runtime.site.max_gpu_hours)

@@ -83,13 +83,26 @@ def outstanding_steps(plan: Plan) -> list[Step]:
     return [step for step in first.values() if not step.fetches]
 
 
+def _reads_a_stage(step: Step) -> bool:
+    return any("stage" in source for source in step.settings["stage"]["data"])
+
+
 def _adopting_first(steps: list[Step], reuse: Reuse) -> list[Step]:
     """Move steps that are reused unless their rows change to just after preparation, where they need no GPU."""
     without_gpus = {"adopt_only": True, "branch": None, "needs": Needs()}
-    adopting = [step.model_copy(update=without_gpus) for step in steps if step.id in reuse.unless_changed]
-    others = [step for step in steps if step.id not in reuse.unless_changed]
-    prepared = max((place for place, step in enumerate(others, 1) if step.kind == "prepare"), default=0)
-    return [*others[:prepared], *adopting, *others[prepared:]]
+    awaited = {name for names in reuse.unless_changed.values() for name in names}
+    # These come after the GPU steps that make their rows, unless those are among the steps that are moved.
+    late = {step.id for step in steps if step.kind == "prepare" and _reads_a_stage(step)}
+    moved: list[Step] = []
+    others: list[Step] = []
+    for step in steps:
+        if step.id in reuse.unless_changed:
+            moved.append(step.model_copy(update=without_gpus))
+        else:
+            (moved if step.id in late and step.name in awaited else others).append(step)
+    early = (place for place, step in enumerate(others, 1) if step.kind == "prepare" and step.id not in late)
+    prepared = max(early, default=0)
+    return [*others[:prepared], *moved, *others[prepared:]]
 
 
 def jobs_for(steps: list[Step], plan: Plan, runtime: Runtime, run: Run) -> list[Job]:

@@ -116,9 +116,11 @@ def split_linear_attention(
 
 def join_scores(own: Scores, places: Tensor, count: int, group: dist.ProcessGroup | None) -> Scores:
     """Return the scores of all `count` tokens on every rank, where this rank's `own` belong at `places`."""
-    values = torch.stack([own.logps, own.normalisers, own.likeliest.float()])
-    spread = values.new_zeros(3, count).index_copy(1, places, values)
+    more = [] if own.divergences is None else [own.divergences]
+    values = torch.stack([own.logps, own.normalisers, own.likeliest.float(), *more])
+    spread = values.new_zeros(len(values), count).index_copy(1, places, values)
     joined: Tensor = _AllReduce.apply(torch.cat([spread.flatten(), own.total[None]]), group)
-    logps, normalisers, likeliest = joined[:-1].view(3, count)
-    whole = (logps, normalisers, likeliest > 0, joined[-1])
-    return Scores(*(x if part.requires_grad else x.detach() for x, part in zip(whole, own, strict=True)))
+    logps, normalisers, likeliest, *more = joined[:-1].view(len(values), count)
+    whole = (logps, normalisers, likeliest > 0, joined[-1], *more)
+    parts = [part for part in own if part is not None]
+    return Scores(*(x if part.requires_grad else x.detach() for x, part in zip(whole, parts, strict=True)))

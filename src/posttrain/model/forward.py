@@ -4,8 +4,7 @@ Shapes: T tokens, N scored tokens, H hidden size.
 """
 
 from collections import Counter
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -20,7 +19,8 @@ from posttrain.chat.render import TokenSequence
 from posttrain.distributed.mesh import mesh, to_device
 from posttrain.model.batching import padded_batches, split_batches
 from posttrain.model.context_parallel import context_group, join_scores
-from posttrain.model.head import Scores, score_hidden
+from posttrain.model.divergence import TeacherLogits, compare_whole, teacher_projection
+from posttrain.model.head import Scores, call_gathered, score_whole
 from posttrain.model.kernels.hooks import packing_kwargs, why_not_packed
 from posttrain.model.load import Model, mixed_precision
 from posttrain.model.packing import PackedBatch, PrefixTree, split_into_trees
@@ -54,12 +54,22 @@ class ModelRunner:
         larger = split_into_trees(sequences, self.context * self.layout.budget)
         return larger if sum(map(len, trees)) > MAX_REPETITION * sum(map(len, larger)) else trees
 
-    def micro_batches(self, trees: list[PrefixTree]) -> list[tuple[list[int], float]]:
+    def micro_batches(self, trees: list[PrefixTree], labels: Sequence[int] = ()) -> list[tuple[list[int], float]]:
         """Return this rank's micro-batches, each as indices into `trees` and a weight for its loss and metrics.
 
         The weight is 1 for a row of the rank's own. The ranks that split a long row all get it, and share that weight.
         Sharded ranks must make the same number of passes, so one that has run out repeats a tree with weight 0.
+        With a label for each tree, all ranks' trees in a pass have the same label, so all can run that label's teacher.
         """
+        labels = labels or len(trees) * [0]
+        parts = ([index for index, own in enumerate(labels) if own == label] for label in sorted({*labels}))
+        return [
+            ([part[place] for place in row], weight)
+            for part in parts
+            for row, weight in self._divide([trees[index] for index in part])
+        ]
+
+    def _divide(self, trees: list[PrefixTree]) -> list[tuple[list[int], float]]:
         sizes, budget = list(map(len, trees)), self.layout.budget
         if self.packed:
             shares = split_batches(sizes, budget, mesh().size, self.context)
@@ -89,19 +99,41 @@ class ModelRunner:
         Where a loss is a weighted sum of log-probs, it is faster to pass `weights` [N] and use the total. The ranks
         that split a row must give the same arguments, and each gets the scores of the whole row.
         """
+        inputs, group = self._inputs(trees)
+        each = None if weights is None else to_device(np.asarray(weights)[inputs.own], self.model.device, torch.float32)
+        return self._score(trees, inputs, group, score_whole, temperature, each, z_weight)
+
+    def compare(self, trees: list[PrefixTree], teacher: "ModelRunner", reverse: bool, temperature: float = 1) -> Scores:
+        """Score as `score` does, and also give each token's KL divergence between this model and a frozen teacher."""
+        (theirs, _), vocabulary = teacher._inputs(trees), self.model.config.get_text_config().vocab_size
+        with torch.no_grad():
+            projection = teacher.run(theirs.arguments, theirs.places, teacher_projection, temperature, vocabulary)
+        return self._score(trees, *self._inputs(trees), compare_whole, TeacherLogits(projection, reverse))
+
+    def run(self, inputs: dict[str, object], places: Tensor, head: Callable[..., Any], *options: Any) -> Any:
+        """Run the decoder, and call `head` with the model's head, the hidden states at `places` and the options."""
+        return call_gathered(self.model, _run_model, inputs, places, head, *options)
+
+    def _inputs(self, trees: list[PrefixTree]) -> tuple["_Inputs", ProcessGroup | None]:
         # Trees that `micro_batches` did not hand out may differ between the ranks, so those are never split.
         split = all(tree.in_split_row for tree in trees) and sum(map(len, trees)) > self.layout.budget
         device, group = self.model.device, self._group if split else None
-        self.work = sum(map(self._token_counts, trees), self.work)
-        inputs, places, own = _packed_inputs(trees, device, group) if self.packed else _padded_inputs(trees, device)
-        targets = np.concatenate([tree.targets for tree in trees])
-        each = None if weights is None else to_device(np.asarray(weights)[own], device, torch.float32)
-        scores = self.run(inputs, places, to_device(targets[own], device), temperature, each, z_weight)
-        return join_scores(scores, to_device(own, device), len(targets), group) if group else scores
+        return _packed_inputs(trees, device, group) if self.packed else _padded_inputs(trees, device), group
 
-    def run(self, inputs: dict[str, object], places: Tensor, *options: Any) -> Scores:
-        run = getattr(self.model, "score_sharded", None) or partial(score_inputs, self.model)
-        return Scores(*run(inputs, places, *options))
+    def _score(
+        self,
+        trees: list[PrefixTree],
+        inputs: "_Inputs",
+        group: ProcessGroup | None,
+        head: Callable[..., Scores],
+        *options: Any,
+    ) -> Scores:
+        self.work, device = sum(map(self._token_counts, trees), self.work), self.model.device
+        targets = np.concatenate([tree.targets for tree in trees])
+        scores = Scores(
+            *self.run(inputs.arguments, inputs.places, head, to_device(targets[inputs.own], device), *options)
+        )
+        return join_scores(scores, to_device(inputs.own, device), len(targets), group) if group else scores
 
     def with_routing(self, parts: Iterable[MicroBatchOutput]) -> Iterable[MicroBatchOutput]:
         """Return the outputs unchanged. A mixture of experts adds its balancing loss and load metrics here."""
@@ -139,9 +171,8 @@ def _padded_inputs(trees: list[PrefixTree], device: torch.device) -> _Inputs:
     return _Inputs({"input_ids": to_device(ids, device)}, to_device(places, device), np.arange(len(places)))
 
 
-def score_inputs(model: Model, inputs: dict[str, object], places: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    """Run the decoder, and then the head on the hidden states at `places` [N], which index the T tokens."""
-    return tuple(score_hidden(model.get_output_embeddings(), _hidden_at(model, inputs, places), *options))
+def _run_model(model: Model, inputs: dict[str, object], places: Tensor, head: Callable[..., Any], *options: Any) -> Any:
+    return call_gathered(model.get_output_embeddings(), head, _hidden_at(model, inputs, places), *options)
 
 
 def _hidden_at(model: Model, inputs: dict[str, object], places: Tensor) -> Tensor:

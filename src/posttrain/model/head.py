@@ -4,9 +4,9 @@ It computes the logits for a chunk of tokens at a time, since Qwen3.5 has 248,32
 Shapes: N scored tokens, H hidden size, V vocabulary.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from posttrain.sizing.memory import HEAD_CHUNK
 SOFTMAX_TOKENS = 512
 # A bf16 product for the matrix's gradient is made for this many of its rows at a time.
 PRODUCT_ROWS = 2**15
+T = TypeVar("T")
 
 
 class Scores(NamedTuple):
@@ -27,9 +28,10 @@ class Scores(NamedTuple):
     normalisers: Tensor  # [N], the log of each softmax's denominator, for the z-loss.
     likeliest: Tensor  # [N], whether the target is the greedy choice.
     total: Tensor  # The weighted sum. If weights were given, only this carries a gradient.
+    divergences: Tensor | None = None  # [N], the KL divergence between the model and a teacher, if one was given.
 
 
-class _Projection:
+class Projection:
     """This computes logits and their gradients. The `rows` that LoRA trains replace those of the [V, H] matrix."""
 
     def __init__(self, hidden: Tensor, weights: list[Any], rows: Tensor | None, temperature: float) -> None:
@@ -116,7 +118,7 @@ class _Head(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         """Score the tokens. With weights, compute the gradient too, so the backward pass recomputes no logits."""
         *parameters, rows, targets, temperature, weights, z_weight, learning = rest
-        projection = _Projection(hidden, parameters, rows, temperature)
+        projection = Projection(hidden, parameters, rows, temperature)
         logps, normalisers = hidden.new_empty(2, len(hidden), dtype=torch.float32)
         likeliest = torch.empty_like(logps, dtype=torch.bool)
         ctx.fused = weights is not None and learning
@@ -141,7 +143,7 @@ class _Head(torch.autograd.Function):
             gradients = [each if each is None else each.mul_(d_total) for each in vars(ctx).pop("gradients")]
             return *gradients, *6 * [None]
         (hidden, *parameters), (rows, targets, temperature) = ctx.saved_tensors, ctx.options
-        projection = _Projection(hidden, parameters, rows, temperature)
+        projection = Projection(hidden, parameters, rows, temperature)
         projection.zero_gradients(ctx.needs_input_grad)
         given = [targets, d_logps, d_normalisers, torch.zeros_like(d_logps)]
         for span, logits in projection.chunks():
@@ -150,21 +152,27 @@ class _Head(torch.autograd.Function):
         return *projection.gradients, *6 * [None]
 
 
-def score_hidden(head: Any, *arguments: Any) -> Scores:
-    """Call `score_whole`, with the head's weights gathered if they are sharded."""
-    score = getattr(head, "score_sharded", None) or partial(score_whole, head)
-    return Scores(*score(*arguments))
+def call_gathered(module: Any, function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function(module, *arguments)`, with the module's own weights gathered if they are sharded."""
+    sharded: Callable[..., T] | None = getattr(module, "call_sharded", None)
+    return sharded(function, *arguments) if sharded else function(module, *arguments)
+
+
+def head_parameters(head: Any, device: torch.device) -> tuple[list[Any], Tensor | None]:
+    """Return the matrix, the bias and the rows that LoRA trains, and those rows' indices."""
+    if not (adapter := getattr(head, "token_adapter", None)):
+        return [head.weight, head.bias, None], None
+    (name,), base = adapter.active_adapters, adapter.get_base_layer()
+    return [base.weight, base.bias, adapter.trainable_tokens_delta[name]], to_device(
+        adapter.token_indices[name], device
+    )
 
 
 def score_whole(
     head: Any, hidden_NH: Tensor, targets: Tensor, temperature: float, weights: Tensor | None, z_weight: float
 ) -> Scores:
     """With `weights` [N], the total is `weights @ logps` plus `z_weight` times the sum of the squared normalisers."""
-    rows = trained = None
-    if adapter := getattr(head, "token_adapter", None):
-        (name,) = adapter.active_adapters
-        head, trained = adapter.get_base_layer(), adapter.trainable_tokens_delta[name]
-        rows = to_device(adapter.token_indices[name], targets.device)
+    parameters, rows = head_parameters(head, targets.device)
     options = (rows, targets, temperature, weights, z_weight, torch.is_grad_enabled())
     with torch.autocast(hidden_NH.device.type, enabled=False):
-        return Scores(*_Head.apply(hidden_NH, head.weight, head.bias, trained, *options))
+        return Scores(*_Head.apply(hidden_NH, *parameters, *options))

@@ -5,7 +5,7 @@ Where a row is split between ranks, each counts its own tokens. Nothing here wai
 Shapes: L layers, E experts, N scored tokens, K experts for each token.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -38,10 +38,10 @@ class MoeModelRunner(ModelRunner):
         self._chosen: list[Tensor] = []
         self._logits: list[Tensor] = []
 
-    def micro_batches(self, trees: list[PrefixTree]) -> list[tuple[list[int], float]]:
-        batches = super().micro_batches(trees)
+    def micro_batches(self, trees: list[PrefixTree], labels: Sequence[int] = ()) -> list[tuple[list[int], float]]:
+        batches = super().micro_batches(trees, labels)
         self._counted = [weight > 0 for _, weight in batches]
-        if self._learning and batches:
+        if self._learning and batches and torch.is_grad_enabled():
             self._load_LE = self._count_load([[trees[index] for index in group] for group, _ in batches])
         return batches
 
@@ -55,7 +55,7 @@ class MoeModelRunner(ModelRunner):
         self.work, self._counting = work, False
         return _sum_over_ranks(counts)
 
-    def run(self, inputs: dict[str, object], places: Tensor, *options: Any) -> Scores:
+    def run(self, inputs: dict[str, object], places: Tensor, head: Callable[..., Any], *options: Any) -> Any:
         chosen: list[Tensor] = []
         logits: list[Tensor] = []
 
@@ -68,13 +68,13 @@ class MoeModelRunner(ModelRunner):
         with ExitStack() as hooks:
             for router in self.routers:
                 hooks.enter_context(router.register_forward_hook(record))
-            scores = (self._run_decoder if self._counting else super().run)(inputs, places, *options)
+            scores = (self._run_decoder if self._counting else super().run)(inputs, places, head, *options)
         self._chosen, self._logits = ([each.index_select(0, places) for each in own] for own in (chosen, logits))
         return scores
 
-    def _run_decoder(self, inputs: dict[str, object], places: Tensor, targets: Tensor, *options: Any) -> Scores:
+    def _run_decoder(self, inputs: dict[str, object], places: Tensor, head: Any, targets: Tensor, *rest: Any) -> Scores:
         """Give the head no token, and return zeros for the scores."""
-        *by_token, total = super().run(inputs, places[:0], targets[:0], *options)
+        *by_token, total, _ = super().run(inputs, places[:0], head, targets[:0], *rest)
         logps, normalisers, likeliest = (each.new_zeros(len(places)) for each in by_token)
         return Scores(logps, normalisers, likeliest, total)
 

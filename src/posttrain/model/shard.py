@@ -3,22 +3,21 @@
 The units are each layer, the embedding and the head. They gather matrices in the compute type, and reduce in fp32.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from posttrain.distributed.mesh import device, mesh, neighbours
 from posttrain.model.expert_parallel import shard_experts
-from posttrain.model.forward import score_inputs
 from posttrain.model.gradients import connect_copies
-from posttrain.model.head import score_whole
 from posttrain.model.load import Model, materialize
 from posttrain.model.pointwise import install_pointwise
 from posttrain.model.precision import compute_dtype
@@ -66,11 +65,11 @@ def _shard_units(model: Model, layers: list[nn.Module], layout: Layout) -> None:
     make_unit(model, set())  # This holds a tied matrix, from the start of a pass to its end.
 
     # Our forward pass calls the decoder and the head's weights itself, so FSDP must be told where they are used.
-    model.score_sharded = partial(_score, model)
-    register_fsdp_forward_method(model, "score_sharded")
+    model.call_sharded = partial(_call_model, model)
+    register_fsdp_forward_method(model, "call_sharded")
     if not tied:
-        head.score_sharded = partial(score_whole, head)
-        register_fsdp_forward_method(head, "score_sharded")
+        head.call_sharded = lambda function, *arguments: function(head, *arguments)
+        register_fsdp_forward_method(head, "call_sharded")
         embedding.set_unshard_in_backward(False)  # Its gradient does not depend on its weights.
     by_layer = [[each for each in layer.modules() if isinstance(each, FSDPModule)] for layer in layers]
     first, last = ([], []) if tied else ([[embedding]], [[head]])
@@ -95,11 +94,11 @@ def _head_unit(model: Model) -> Any:
     return head if isinstance(head, FSDPModule) else model
 
 
-def _score(model: Model, *arguments: Any) -> tuple[Tensor, ...]:
-    """Score, and keep the head gathered if a backward pass will follow, since that begins with the head."""
+def _call_model(model: Model, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Make the call, and keep the head gathered if a backward pass will follow, since that begins with the head."""
     learning = torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters())
     _head_unit(model).set_reshard_after_forward(not learning, recurse=False)
-    return score_inputs(model, *arguments)
+    return function(model, *arguments)
 
 
 def reshard(model: Model) -> None:

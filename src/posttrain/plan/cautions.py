@@ -6,6 +6,7 @@ from posttrain.plan.checks import check_model, check_prepared
 from posttrain.plan.counts import is_uncounted
 from posttrain.plan.estimates import Estimate
 from posttrain.plan.eval_estimates import SECOND_LOOKS, EvalEstimate
+from posttrain.plan.frozen import check_frozen_models
 from posttrain.plan.plan import Plan
 from posttrain.plan.resources import devices_for, frozen_model_dims, stage_of
 from posttrain.recipe.schema import Recipe, TinyBase
@@ -20,9 +21,15 @@ from posttrain.utils.errors import InputError
 LONG_DAYS = 7
 
 
+def check_models(plan: Plan) -> None:
+    """Check what shows in the models' own files, as far as those are at hand."""
+    check_model(plan.recipe, plan.store.folder(plan.base.id) / "model")
+    check_frozen_models(plan.wanted, plan.base, plan.recipe.model, plan.store)
+
+
 def check_plan(plan: Plan, store: Store) -> None:
     """Refuse a plan that cannot work. A reproduction skips this, since its recipe may predate these rules."""
-    check_model(plan.recipe, store.folder(plan.base.id) / "model")
+    check_models(plan)
     if any(step.kind == "export" for step in plan.wanted):
         _check_export(plan.recipe)
     pending = {step.id for step in plan.pending}

@@ -9,6 +9,7 @@ from posttrain.plan.resources import base_context_length, dims_of
 from posttrain.plan.training import check_decays, decays_of
 from posttrain.recipe.branching import DIVERGED, stage_of_trial, trials
 from posttrain.recipe.evaluation import Eval
+from posttrain.recipe.generate import GENERATE
 from posttrain.recipe.metric_checks import MetricCheck, parse_check
 from posttrain.recipe.schema import Recipe, TinyBase
 from posttrain.recipe.stages import Stage, read_stage
@@ -48,7 +49,7 @@ def _why_unmeasured(check: MetricCheck, stage: Stage, experts: bool) -> str | No
 
 def check_files_named(recipe: Recipe) -> None:
     """Refuse a shipped recipe that still has a placeholder where the user's own data belongs."""
-    for name, stage in recipe.trained.items():
+    for name, stage in recipe.reading.items():
         for number, source in enumerate(stage.data):
             if source.label.startswith(PLACEHOLDER) and not Path(PLACEHOLDER).exists():
                 key = f"{name}.data.{number}.{'documents' if source.documents else 'path'}"
@@ -69,6 +70,8 @@ def check_recipe(recipe: Recipe) -> None:
         if None not in counts and not any(source.token_share for source in stage.data):
             total = sum(filter(None, counts))
             _check_batch(name, stage, total - min(total, stage.validation_rows(total)))
+    for source in (source for stage in recipe.generating.values() for source in stage.data):
+        count_rows(source, "prompts")
     for task in (each for _, own in recipe.eval.every_task for each in [own, *own.second_sets.values()]):
         if task.row_kind:
             for source in task.data or []:
@@ -92,7 +95,11 @@ def check_model(recipe: Recipe, fetched: Path | None = None) -> None:
         for sentence in stage.checks:
             if problem := _why_unmeasured(parse_check(sentence), stage, experts):
                 raise InputError(f"stages.{name}.checks: '{sentence}' could never hold: {problem}")
-    for name, task in recipe.eval.every_task:
+    for name, generating in recipe.generating.items():
+        own = dims_of(generating.model) if generating.model else dims
+        if problem := generating.length_error(own.context if own else None if generating.model else context):
+            raise InputError(f"stages.{name}: {problem}")
+    for name, task in recipe.eval.every_task if recipe.modelling or not recipe.stages else []:
         task.check_context(name, context)
 
 
@@ -116,7 +123,7 @@ def check_prepared(step: Step, manifest: Manifest) -> None:
             f"{step.stage} has diverged with these settings, as a sweep's trial. {reason}. "
             f"Change them, or try again with --rerun {step.stage}."
         )
-    if step.kind not in ("prepare", "sample"):
+    if step.kind not in ("prepare", "sample") or step.settings["stage"]["kind"] == GENERATE:
         return
     written, rows = step.settings["stage"], manifest.result["train"]
     for name, (_, stage) in trials(step.stage, read_stage(written)).items():
@@ -132,7 +139,7 @@ def check_prepared(step: Step, manifest: Manifest) -> None:
 
 def recipe_warnings(recipe: Recipe) -> list[str]:
     found = []
-    if recipe.stages and recipe.eval.tasks == Eval().tasks:
+    if recipe.modelling and recipe.eval.tasks == Eval().tasks:
         found.append("The gates catch only a drop in short retrieval or stopping. Name what matters under eval.tasks.")
     if recipe.eval.validation and not any(stage.sweep for stage in recipe.stages.values()):
         found.append("No stage has a sweep, so nothing is scored on eval.validation.")

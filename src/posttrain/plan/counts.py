@@ -34,6 +34,8 @@ def count_rows(source: Source, kind: RowKind) -> int | None:
     """Return an upper bound on a source's rows, if that is quick to find. Data of the wrong kind is refused."""
     if source.documents:
         return source.limit or DOCUMENT_ROWS
+    if source.stage:
+        return None
     if source.generated:
         return min(-(-toy.SETS[source.generated][0] // source.every), source.limit or 2**32)
     if not (paths := _text_files(source)) or _size(paths) > COUNT_BELOW:
@@ -51,7 +53,9 @@ def published_rows(source: Source) -> int:
 
 def is_uncounted(source: Source) -> bool:
     """Return whether a source's size is unknown, as for Parquet, a workbook or most Hub data sets."""
-    return bool(source.path or source.hub) and not (source.limit or published_rows(source) or _text_files(source))
+    return bool(source.path or source.hub or source.stage) and not (
+        source.limit or published_rows(source) or _text_files(source)
+    )
 
 
 def _estimate_rows(source: Source, counted: int | None) -> int:

@@ -67,6 +67,8 @@ class _Sizes:
             case "dataset":  # Compressed token ids take about as much as their text.
                 sources = [self.steps[id] for name, id in step.inputs.items() if name.startswith("data/")]
                 return sum(filter(None, map(self._fetched, sources)))
+            case "generated":  # How many replies will pass is not known.
+                return None
             case "training":
                 return self._trained(step)
             case "model":

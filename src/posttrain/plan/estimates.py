@@ -93,7 +93,7 @@ def _speed_class(step: Step) -> tuple[str, ...]:
     """Return what two stages must have in common for the speed of one to predict that of the other."""
     rollouts = stage_of(step).rollouts
     frozen = sorted(fetched for name, fetched in step.inputs.items() if name.startswith(FROZEN))
-    return "vllm" if rollouts and rollouts.uses_vllm else step.kind, *frozen
+    return "vllm" if rollouts and rollouts.uses_vllm else step.kind, "sampled" if rollouts else "stored", *frozen
 
 
 def _tokens_per_row(prepared: dict[str, Any]) -> float:

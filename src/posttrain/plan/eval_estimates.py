@@ -1,4 +1,4 @@
-"""Estimate the items, tokens, time and billed GPU-hours of evaluation, and of the gates' second looks."""
+"""Estimate the tokens, time and billed GPU-hours of evaluation, of making data, and of the gates' second looks."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from posttrain.distributed.visible import DRIVERS
-from posttrain.plan.counts import count_rows
+from posttrain.plan.counts import count_rows, published_rows
 from posttrain.plan.estimates import device_tflops
 from posttrain.plan.plan import Plan
-from posttrain.plan.resources import place_step
+from posttrain.plan.resources import generating_dims, place_step
+from posttrain.recipe.generate import GENERATE, Generate
 from posttrain.recipe.site import Site
 from posttrain.recipe.source import Source
 from posttrain.recipe.stages.base import DECODING_MFU, TRAINING_MFU
@@ -112,8 +113,9 @@ class EvalEstimate:
 
 def estimate_evaluation(plan: Plan, to_run: list[Step], site: Site) -> list[EvalEstimate]:
     """Return an estimate for each group of tasks, and one for a second look at every score of every gated model."""
+    generating = [found for step in to_run if step.kind == GENERATE and (found := _generation(plan, step, site))]
     if (dims := plan.dims) is None:
-        return []
+        return generating
     by_id, groups = {step.id: step for step in plan.steps}, defaultdict[str, list[tuple[Step, list[_Work]]]](list)
     for step in (step for step in to_run if step.kind in ("eval", "replies")):
         prepared = by_id[step.inputs["items"]]
@@ -129,7 +131,21 @@ def estimate_evaluation(plan: Plan, to_run: list[Step], site: Site) -> list[Eval
     parts = [(task, size) for task in plan.recipe.eval.tasks.values() for *_, size in second_sizes(task, dims.context)]
     for gate in [*gates[:1], *gates] if parts else []:  # The first gate may also score the model that it compares with.
         groups[SECOND_LOOKS].append((gate, [_work(task, size, gate, dims) for task, size in parts]))
-    return [_estimate(name, group, site) for name, group in groups.items()]
+    return generating + [_estimate(name, group, site) for name, group in groups.items()]
+
+
+def _generation(plan: Plan, step: Step, site: Site) -> EvalEstimate | None:
+    """Estimate a generate stage, if the sizes of its model and of its data are known."""
+    stage, prepared = Generate.model_validate(step.settings["stage"]), plan.store.manifest(step.inputs["data"])
+    counts = [count_rows(source, stage.rows) or published_rows(source) for source in stage.data]
+    prompts = prepared.result["train"] if prepared else sum(counts) * all(counts)
+    if not (prompts and (dims := generating_dims(step, plan.dims, plan.store))):
+        return None
+    replies = round(prompts * stage.group_size * stage.max_new_tokens * REPLY_SHARE)
+    prefill = dims.flops(TokenCounts(prompts * PROMPT_TOKENS, 0, 0)) / 3
+    decoding = dims.flops(TokenCounts(replies, replies, replies * stage.max_new_tokens * REPLY_SHARE / 2)) / 3
+    at_peak = prefill / TRAINING_MFU + decoding / DECODING_MFU[step.settings["engine"]]
+    return _estimate(step.name, [(step, [_Work(prompts * PROMPT_TOKENS, replies, at_peak)])], site)
 
 
 def _estimate(name: str, models: list[tuple[Step, list[_Work]]], site: Site) -> EvalEstimate:

@@ -3,18 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from posttrain.data import licences, toy
+from posttrain.data import toy
 from posttrain.merge.formats import read_adapter_config
+from posttrain.plan.card_settings import card_settings
 from posttrain.plan.checkpoint_retention import merge_retention
 from posttrain.plan.evaluation import EvalPlan, SecondLookPlan
 from posttrain.plan.gates import GatePlan
+from posttrain.plan.generation import GenerationPlan
 from posttrain.plan.graph import Graph, SourceResolver
 from posttrain.plan.merging import MergePlan
+from posttrain.plan.preparation import DataPlan
 from posttrain.plan.training import TrainingPlan, add_sweep, decays_of
-from posttrain.recipe.merge import Merge, is_external
 from posttrain.recipe.schema import BASE, VALIDATION, Recipe, TinyBase
-from posttrain.recipe.source import Source
-from posttrain.recipe.stages import BaseStage, Stage
+from posttrain.recipe.stages import Stage
 from posttrain.sizing.dims import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from posttrain.utils.errors import InputError
 
@@ -35,76 +36,6 @@ def _adapter_files(recipe: Recipe) -> list[Path]:
     return [folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS]
 
 
-def _card_settings(recipe: Recipe, stages: list[str]) -> dict[str, Any]:
-    """Describe the exported model and its `stages` for its card. The card is public, so it gets no path or address."""
-    return {
-        "run": recipe.name,  # Overrides belong to a run.
-        "license": recipe.export.license if recipe.export else None,
-        "seed": recipe.seed,
-        "quantized": bool(recipe.quantize),
-        "adapter": recipe.adapter and Path(recipe.adapter).name,
-        "prefixes": any(stage.has_prefixes for name, stage in recipe.trained.items() if name in stages),
-        "base": _describe_base(recipe.model),
-        "references": {name: _model_name(model) for name, model in recipe.eval.references.items()},
-        "stages": [_describe_stage(recipe, name) for name in stages],
-    }
-
-
-def _model_name(model: str) -> str:
-    return Path(model).name if model.startswith("/") else model.partition("@")[0]
-
-
-def _describe_base(model: str | TinyBase) -> dict[str, Any]:
-    """Describe the base model. A Hub model's licence is read later, from the result of its fetch."""
-    if isinstance(model, TinyBase):
-        return {"name": "tiny", "origin": "generated", "licenses": [licences.OWN]}
-    if model.startswith("/"):
-        declared = licences.declared(licences.front_matter(Path(model)))
-        return {"name": _model_name(model), "origin": "local", "licenses": declared}
-    return {"name": _model_name(model), "origin": "hub", "licenses": []}
-
-
-def _describe_stage(recipe: Recipe, name: str) -> dict[str, Any]:
-    """Describe a stage with all its trials, since a sweep's choice is known only once it has run."""
-    stage, trials = recipe.stages[name], recipe.trials_of(name).values()
-    taken = [*recipe.merged(name), stage.anchor, stage.adapter] if isinstance(stage, Merge) else []
-    return {
-        "name": name,
-        "kind": stage.kind,
-        "trials": [_describe_trial(recipe, name, trial.stage) | trial.values for trial in trials],
-        "data": [_describe_source(source) for source in stage.data] if isinstance(stage, Stage) else [],
-        "outside": [_model_name(model) for model in taken if model and is_external(model)],
-    }
-
-
-def _describe_trial(recipe: Recipe, name: str, stage: BaseStage) -> dict[str, Any]:
-    if isinstance(stage, Stage):
-        common = stage.dump(include={"schedule", "batch_size", "max_length", "lora"}, exclude_none=True)
-        rewards = {"rewards": [reward.label for reward in stage.graders]} if stage.graders else {}
-        start = stage.parent or recipe.parent(name)
-        return {"from": start, "learning_rate": stage.rate} | common | stage.card_settings | rewards
-    assert isinstance(stage, Merge)
-    named = {"anchor": stage.method != "average" and (stage.anchor or BASE), "adapter": stage.adapter}
-    settings = {"of": [*map(_merged_name, recipe.merged(name))]}
-    settings |= stage.dump(include={"method", "weights", "scale"}, exclude_none=True)
-    return settings | {key: _merged_name(model) for key, model in named.items() if model}
-
-
-def _merged_name(model: str) -> str:
-    return Path(model).name if model.startswith("/") else model
-
-
-def _describe_source(source: Source) -> dict[str, Any]:
-    stated = source.license or (source.generated and licences.OWN)
-    entry: dict[str, Any] = {"licenses": [stated] if stated else []}
-    if source.hub:
-        part = source.file or ", ".join(filter(None, [source.config, source.split]))
-        return entry | {"name": source.hub, "origin": "hub", "part": part}
-    if source.generated:
-        return entry | {"name": source.generated, "origin": "generated"}
-    return entry | {"name": Path(source.label).name, "origin": "local"}
-
-
 class RecipeGraph(Graph):
     def __init__(self, recipe: Recipe, resolver: SourceResolver, mode: dict[str, Any]) -> None:
         super().__init__(recipe, resolver, mode)
@@ -113,28 +44,49 @@ class RecipeGraph(Graph):
             self.first_adapter = self.fetch_local_model("base.fetch-adapter", _adapter_files(recipe), linked=False)
         groups = {"eval": recipe.eval.tasks, "release": recipe.eval.release, VALIDATION: recipe.eval.validation}
         plans = [EvalPlan(self, group, tasks, self.models[BASE]) for group, tasks in groups.items() if tasks]
-        second = [SecondLookPlan(plans[0])] if recipe.stages else []
-        self.training = {
-            name: TrainingPlan(self, name, stage, plans + second) for name, stage in recipe.trained.items()
-        }
-        self._check_forks()
-        self.eval_plans = {plan.group: plan for plan in plans if plan.group != "release" or recipe.exported}
+        second = SecondLookPlan(plans[0]) if recipe.modelling else None
+        self._unseen = [*plans, *filter(None, [second])]
+        self.training: dict[str, TrainingPlan] = {}
+        self.generation: dict[str, GenerationPlan] = {}
+        for name, stage in recipe.reading.items():
+            if not any(source.stage for source in stage.data):
+                self._prepare(name)
+        # Stages that only make data have nothing to evaluate.
+        evaluated = plans if recipe.modelling or not recipe.stages else []
+        self.eval_plans = {plan.group: plan for plan in evaluated if plan.group != "release" or recipe.exported}
         for plan in self.eval_plans.values():
             plan.prepare()
         if VALIDATION in self.eval_plans:
             self._add_leakage_check()
-        gated, gates = self.eval_plans["eval"], GatePlan(second[0]) if second else None
-        self.evals = {BASE: gated.score(BASE, self.models[BASE])}
-        for name, stage in recipe.stages.items():
-            self.models[name] = self._add_stage(name)
-            self.evals[name] = gated.score(name, self.models[name])
-            for number in stage.evaluated_updates if isinstance(stage, Stage) else []:
-                gated.score(name, self.models[name], number)
-            assert gates
-            self.gates[name] = gates.add(name, self.evals)
-        self._add_export()
+        gates = GatePlan(second) if second else None
+        self.evals = {BASE: plans[0].score(BASE, self.models[BASE])} if evaluated else {}
+        for name in recipe.stages:
+            self._add_stage(name, gates)
+        self._check_forks()
+        if evaluated:
+            self._add_export()
         merge_retention(self.steps)
         self.steps.sort(key=lambda step: not step.fetches)
+
+    def _prepare(self, name: str) -> None:
+        if stage := self.recipe.generating.get(name):
+            self.generation[name] = GenerationPlan(self, name, stage, self._unseen)
+        else:
+            self.training[name] = TrainingPlan(self, name, self.recipe.trained[name], self._unseen)
+
+    def _add_stage(self, name: str, gates: GatePlan | None) -> None:
+        if name in self.recipe.reading and name not in (*self.training, *self.generation):
+            self._prepare(name)  # It reads the rows of an earlier stage.
+        if name in self.generation:
+            self.generated[name] = self.generation[name].make()
+            return
+        stage, gated = self.recipe.stages[name], self.eval_plans["eval"]
+        self.models[name] = self._add_model(name)
+        self.evals[name] = gated.score(name, self.models[name])
+        for number in stage.evaluated_updates if isinstance(stage, Stage) else []:
+            gated.score(name, self.models[name], number)
+        assert gates
+        self.gates[name] = gates.add(name, self.evals)
 
     def _add_base(self) -> str:
         model = self.recipe.model
@@ -153,7 +105,7 @@ class RecipeGraph(Graph):
         }
         self.add(f"{VALIDATION}.check", "apart", {}, {}, inputs)
 
-    def _add_stage(self, name: str) -> str:
+    def _add_model(self, name: str) -> str:
         stages: dict[str, Any] = {label: trial.stage for label, trial in self.recipe.trials_of(name).items()}
         training, merging = self.training.get(name), MergePlan(self, name)
         inputs = {label: training.inputs(label, stage) for label, stage in stages.items()} if training else {}
@@ -184,14 +136,14 @@ class RecipeGraph(Graph):
     def _add_export(self) -> None:
         last, release, scored = self.recipe.exported, self.eval_plans.get("release"), {}
         if last:
-            stages = self.recipe.ancestry(last)[1:]
-            gates = {f"gate/{stage}": self.gates[stage] for stage in stages}
+            stages = self.recipe.lineage(last)[1:]
+            gates = {f"gate/{stage}": self.gates[stage] for stage in stages if stage in self.gates}
             model = self.models[last]
             if self.recipe.quantize:
                 model = self.add("export.fold", "fold", {}, {}, self.model_inputs(model), gate=self.gates[last])
             inputs = {"model": model, "base": self.models[BASE]} | gates
             exported = self.add("export", "export", {}, {}, inputs, gate=self.gates[last])
-            settings, card_inputs = _card_settings(self.recipe, stages), inputs | self._card_inputs(stages)
+            settings, card_inputs = card_settings(self.recipe, stages), inputs | self._card_inputs(stages)
             card_inputs["model"] = exported
             self.add("export.card", "card", settings, settings, card_inputs)
             # The folded weights compute what the adapter on the NF4 base does, and need four times the memory.
@@ -204,9 +156,14 @@ class RecipeGraph(Graph):
             self.add("export.release-card", "card", settings, settings, card_inputs | scored)
 
     def _card_inputs(self, stages: list[str]) -> dict[str, str]:
-        inputs = {f"eval/{name}": self.evals[name] for name in [BASE, *stages]}
-        inputs |= {f"stage/{name}": self.models[name] for name in stages}
-        for name in filter(self.training.get, stages):
-            inputs[f"data/{name}"] = self.training[name].data
-            inputs |= {f"source/{name}/{i}": step for i, step in enumerate(self.training[name].sources.values())}
+        made = [name for name in stages if name in self.models]
+        inputs = {f"eval/{name}": self.evals[name] for name in [BASE, *made]}
+        inputs |= {f"stage/{name}": self.models[name] for name in made}
+        plans: dict[str, DataPlan] = {**self.training, **self.generation}
+        for name in filter(plans.get, stages):
+            inputs[f"data/{name}"] = plans[name].data
+            inputs |= {f"source/{name}/{i}": step for i, step in enumerate(plans[name].sources.values())}
+            for place, model in self.recipe.outside_teachers(name).items():
+                with self.without_repeats():
+                    inputs[f"teacher/{name}/{place}"] = self.fetch_model(f"{name}.fetch-teacher", model, linked=False)
         return inputs

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from posttrain.plan.resources import devices_for, stage_of
+from posttrain.plan.resources import devices_for, generating_dims, stage_of
+from posttrain.recipe.generate import GENERATE
 from posttrain.recipe.site import Node, Site
 from posttrain.recipe.stages import STAGE_KINDS, Stage
 from posttrain.recipe.stages.options import Lora
@@ -13,6 +15,7 @@ from posttrain.sizing.degrees import devices_fault
 from posttrain.sizing.dims import ModelDims
 from posttrain.sizing.memory import GIB, Devices
 from posttrain.sizing.placement import learners_of, predict_memory
+from posttrain.store.results import Store
 from posttrain.store.spec import Step
 from posttrain.utils.errors import InputError
 
@@ -25,6 +28,8 @@ def check_fit(steps: Iterable[Step], dims: ModelDims | None, site: Site) -> None
     for step in steps:
         if dims and site.cluster and step.kind == "eval" and step.linked:
             _check_evaluation(step, dims, site.cluster.node)
+        if site.cluster and step.kind == GENERATE and (own := generating_dims(step, dims, Store(Path(site.workdir)))):
+            _check_evaluation(step, own, site.cluster.node)
         if step.kind not in STAGE_KINDS:
             continue
         stage, devices = stage_of(step), devices_for(step, site)

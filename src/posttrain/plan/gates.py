@@ -18,7 +18,7 @@ def gate_rules(recipe: Recipe, name: str) -> dict[str, Any]:
         "parents": recipe.uses(name),
         "ancestry": recipe.ancestry(name),
         "gates": recipe.gates.dump(),
-        "comparisons": sum(len({*recipe.uses(stage), BASE}) for stage in recipe.stages),
+        "comparisons": sum(len({*recipe.uses(stage), BASE}) for stage in recipe.modelling),
         "tolerances": {task: tolerance for task, tolerance in tolerances.items() if tolerance != general},
         "floors": {task: spec.min for task, spec in tasks if spec.min is not None and _has_floor(recipe, name, spec)},
         "since": {task: _baseline(recipe, name, spec.since) for task, spec in tasks if spec.since},

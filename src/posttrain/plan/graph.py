@@ -26,6 +26,7 @@ from posttrain.utils.errors import InputError
 from posttrain.utils.files import CACHE_ABOVE, hash_file, read_json, write_json
 
 LOCATION_KEYS = {"path", "hub", "generated", "documents", "file", "config", "split", "revision", "prefixes", "license"}
+LOCATION_KEYS |= {"stage"}
 """These settings say where a source is. A step's key hashes its content in their place."""
 Repository = tuple[str, str, str]
 """A repository is given by its type (`model` or `dataset`), its id and the requested revision."""
@@ -143,6 +144,7 @@ class Graph:
         self.repositories: dict[str, Repository] = {}  # By step name.
         self.models: dict[str, str] = {}  # Each stage's name maps to the id of the step that holds its model.
         self.gates: dict[str, str] = {}
+        self.generated: dict[str, str] = {}  # Each generate stage's name maps to the id of the step with its rows.
         self.first_adapter: str | None = None
         self._branch: str | None = None
         self._digest = cache(digest_of)
@@ -205,6 +207,8 @@ class Graph:
         return self.add(name, "fetch_model", settings, files, {}, reads=[*paths.values()], **rest)
 
     def fetch(self, name: str, source: Source) -> str:
+        if source.stage:
+            return self.generated[source.stage]
         if source.hub:
             wanted = {"file": source.file} if source.file else {"config": source.config, "split": source.split}
             return self._from_hub(name, "fetch_data", ("dataset", source.hub, source.revision or "main"), wanted)

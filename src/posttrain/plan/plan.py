@@ -13,6 +13,7 @@ from posttrain.plan.graph import Repository, SourceResolver
 from posttrain.plan.resources import dims_of
 from posttrain.plan.reuse import Reuse, predict_reuse
 from posttrain.recipe.branching import stage_of_trial
+from posttrain.recipe.generate import GENERATE
 from posttrain.recipe.schema import BASE, VALIDATION, Recipe
 from posttrain.recipe.stages import STAGE_KINDS
 from posttrain.sizing.dims import ModelDims
@@ -115,7 +116,10 @@ def _refuse_altered(steps: list[Step], store: Store) -> None:
 
 
 def _steps_until(steps: list[Step], recipe: Recipe, until: str | None) -> list[Step]:
-    ends = {BASE: "base.eval", **{name: f"{name}.gate" for name in recipe.stages}}
+    ends = {
+        BASE: "base.eval",
+        **{name: f"{name}.{GENERATE if name in recipe.generating else 'gate'}" for name in recipe.stages},
+    }
     ends |= {"export": "export.card"} if recipe.exported else {}
     if until in (None, "eval"):
         return steps
@@ -142,7 +146,7 @@ def _rerun_ids(steps: list[Step], names: Sequence[str]) -> set[str]:
     """Return the ids that `--rerun` names. A stage means its training or merge in every trial, and `fetch` no step."""
     ids = {step.name: {step.id} for step in steps}
     for step in steps:
-        for name in {step.stage, stage_of_trial(step.stage)} if step.kind in (*STAGE_KINDS, "merge") else []:
+        for name in {step.stage, stage_of_trial(step.stage)} if step.kind in (*STAGE_KINDS, "merge", GENERATE) else []:
             ids.setdefault(name, set()).add(step.id)
     if "export" in ids:
         ids["export"] |= {step.id for step in steps if step.kind == "card"}

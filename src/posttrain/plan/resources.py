@@ -8,6 +8,7 @@ from typing import Any
 
 from posttrain.distributed.visible import DRIVERS
 from posttrain.recipe.common import seconds
+from posttrain.recipe.merge import is_external
 from posttrain.recipe.schema import Recipe, TinyBase
 from posttrain.recipe.site import CpuJobClass, JobClass, Site, Slurm
 from posttrain.recipe.stages import STAGE_KINDS, Stage, read_stage
@@ -156,8 +157,18 @@ def dims_of(model: str | TinyBase, fetched: Path | None = None) -> ModelDims | N
 def frozen_model_dims(step: Step, store: Store) -> dict[str, ModelDims | None]:
     """Return the sizes of the frozen models that are fetched for a step, by name, with None for an unknown one."""
     models = read_stage(step.settings["stage"]).frozen_models if step.kind in STAGE_KINDS else {}
-    folders = {name: store.folder(step.inputs[FROZEN + name]) / "model" for name, model in models.items() if model}
+    folders = {
+        name: store.folder(step.inputs[FROZEN + name]) / "model"
+        for name, model in models.items()
+        if model and is_external(model)
+    }
     return {name: dims_of(str(models[name]), folder) for name, folder in folders.items()}
+
+
+def generating_dims(step: Step, base: ModelDims | None, store: Store) -> ModelDims | None:
+    """Return the sizes of the model that a generate step samples from, if they are known."""
+    model = step.settings["stage"].get("model")
+    return dims_of(model, store.folder(step.inputs["model"]) / "model") if model else base
 
 
 def base_context_length(recipe: Recipe, fetched: Path | None = None) -> int | None:

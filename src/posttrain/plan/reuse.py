@@ -12,8 +12,8 @@ from functools import cache, cached_property
 from typing import Any
 
 from posttrain.plan.checkpoint_retention import missing_checkpoint
-from posttrain.plan.training import prepare_identity
-from posttrain.recipe.stages import read_stage
+from posttrain.plan.preparation import prepare_identity
+from posttrain.recipe.generate import read_data_stage
 from posttrain.store import coordination
 from posttrain.store.kinds import kind_of
 from posttrain.store.results import Manifest, Store, WorkFolder, digests_of, origin_of
@@ -107,7 +107,7 @@ def _without_eval_sets(digests: dict[str, str]) -> dict[str, str]:
 
 def _stored_prepare_identity(settings: dict[str, Any]) -> Any:
     try:
-        stage = read_stage(settings["stage"])
+        stage = read_data_stage(settings["stage"])
     except (KeyError, ValueError):  # Another version wrote settings that this one does not have.
         return None
     digests = dict(settings.get("prefixes", []))

@@ -4,6 +4,7 @@ from typing import Any
 
 from posttrain.plan.resources import KNOWN_DIMS
 from posttrain.recipe.branching import split_checkpoint
+from posttrain.recipe.generate import GENERATE
 from posttrain.recipe.merge import is_external
 from posttrain.recipe.schema import Recipe, TinyBase
 from posttrain.recipe.stages import CONTINUED
@@ -26,7 +27,7 @@ def smoke_recipe(recipe: Recipe) -> Recipe:
     if isinstance(recipe.model, TinyBase):
         values["model"]["steps"] = UPDATES
     for name, stage in values["stages"].items():
-        changes = _small_merge(stage) if stage["kind"] == "merge" else _short_training(stage)
+        changes = {"merge": _small_merge, GENERATE: _few_rows}.get(stage["kind"], _short_training)(stage)
         changes |= {"from": _first_checkpoint(stage["from"])} if "from" in stage else {}
         sweep = {key: tried for key, tried in stage["sweep"].items() if key not in changes}
         values["stages"][name] = stage | changes | {"sweep": sweep}
@@ -39,10 +40,16 @@ def smoke_recipe(recipe: Recipe) -> Recipe:
     return Recipe.model_validate(values)
 
 
+def _few_rows(stage: dict[str, Any]) -> dict[str, Any]:
+    """Lift the limits on lost rows, since a smoke run reads too few to judge by."""
+    return {"max_dropped": 1, "max_too_long": 1, "max_removed": 1}
+
+
 def _short_training(stage: dict[str, Any]) -> dict[str, Any]:
-    changes = {"steps": UPDATES, "epochs": None, "save_every": 1, "validation": 1, "max_dropped": 1, "max_too_long": 1}
-    changes |= {"max_removed": 1, "keep_every": None, "evaluate_checkpoints": False, "validate_from": 0}
-    batch_size = min(stage["batch_size"], 2 if stage.get("rewards") else 8)
+    changes = _few_rows(stage) | {"steps": UPDATES, "epochs": None, "save_every": 1, "validation": 1}
+    changes |= {"keep_every": None, "evaluate_checkpoints": False, "validate_from": 0}
+    batch_size = min(stage["batch_size"], 2 if stage.get("rewards") or stage.get("replies") == "sampled" else 8)
+    changes |= {"refill": min(1, stage["refill"])} if "refill" in stage else {}
     schedule = {"schedule": "constant"} if stage["schedule"] == CONTINUED else {}
     return changes | schedule | {"checks": [], "batch_size": batch_size}
 

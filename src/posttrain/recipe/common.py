@@ -114,7 +114,7 @@ Name = Annotated[Text, AfterValidator(_safe_name)]
 Duration = Annotated[str, BeforeValidator(_duration)]
 Pattern = Annotated[Text, AfterValidator(_compiles)]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-RowKind = Literal["sft", "preference", "prompts"]
+RowKind = Literal["sft", "preference", "prompts", "feedback"]
 
 
 @dataclass(frozen=True, eq=False)

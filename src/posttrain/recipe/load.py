@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from posttrain.recipe import layers
 from posttrain.recipe.common import Settings, UnknownKeyError
 from posttrain.recipe.evaluation import drop_other_suites, overlay_recipe, suites_of, with_suites
+from posttrain.recipe.generate import GENERATE, Generate
 from posttrain.recipe.layers import Keys, RawConfig
 from posttrain.recipe.paths import resolve_paths
 from posttrain.recipe.rewards import Reward, Rewards
@@ -54,6 +55,19 @@ def load_evaluation(model: str, suites: Sequence[str], full: bool, sets: Sequenc
             document.set(keys, value, origin)
     _resolve_recipe_paths(document.values, Path.cwd())
     return _validate(Recipe, with_suites(document, {"full" if full else "quick": "tasks"}))
+
+
+def load_generation(
+    model: str, name: str, stage: dict[str, Any], rewards: Sequence[str], sets: Sequence[str]
+) -> Recipe:
+    """Build a recipe with one generate stage from the arguments of `posttrain generate`."""
+    stage = stage | {"rewards": [reward.dump(exclude_none=True) for reward in load_rewards(rewards)] if rewards else []}
+    run = "generate-" + re.sub(r"[^\w.+-]+", "-", name)[-60:]
+    document = RawConfig({"name": run, "model": model, "stages": {GENERATE: stage}}, {(): GENERATE})
+    _resolve_recipe_paths(document.values, Path.cwd())
+    # The stage's own keys need no prefix here.
+    own = [f"{GENERATE}.{text}" if re.split("[.=]", text)[0] in Generate.written_keys() else text for text in sets]
+    return _validate(Recipe, with_suites(_with_sets(document, own)))
 
 
 def read_recipe(name: str, sets: Sequence[str] = ()) -> RawConfig:

@@ -213,6 +213,7 @@ AnyReward = Annotated[
     BeforeValidator(expand_shorthand),
     Shorthand(_expand_word),
 ]
+OptionalRewards = Annotated[list[AnyReward], OneOrMany, Shorthand(as_list), AfterValidator(_with_unique_names)]
 Rewards = Annotated[
     list[AnyReward], OneOrMany, Shorthand(as_list), Field(min_length=1), AfterValidator(_with_unique_names)
 ]

@@ -1,5 +1,8 @@
 """Define a recipe, which says what to compute, and how its stages depend on each other."""
 
+from collections.abc import Callable
+from itertools import takewhile
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
@@ -7,10 +10,11 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, mo
 from posttrain.recipe import branching
 from posttrain.recipe.common import Name, Settings, Text, Whole, by_kind, validate_model_name
 from posttrain.recipe.evaluation import Eval, Gates
+from posttrain.recipe.generate import GENERATE, Generate
 from posttrain.recipe.merge import Merge, is_external
 from posttrain.recipe.paths import FilePath, ModelPath
 from posttrain.recipe.rewards import Judge
-from posttrain.recipe.stages import CONTINUED, STAGE_KINDS, BaseStage, Stage
+from posttrain.recipe.stages import CONTINUED, STAGE_KINDS, BaseStage, DataStage, Stage
 from posttrain.recipe.tasks import FIRST, Task
 from posttrain.utils.errors import suggest
 
@@ -29,7 +33,7 @@ RESERVED = (
     *(BASE, "fetch", "jobs", "export", "eval", "release", "gates"),
     *("model", "name", "seed", "site", "stages", "quantize", "adapter", "compare"),
 )
-KINDS: dict[str, type[BaseStage]] = {**STAGE_KINDS, "merge": Merge}
+KINDS: dict[str, type[BaseStage]] = {**STAGE_KINDS, "merge": Merge, GENERATE: Generate}
 
 
 class TinyBase(Settings):
@@ -49,8 +53,8 @@ def _with_kind(name: str, stage: dict[str, Any], earlier: dict[str, Any]) -> dic
     if kind in ("tools", "safety"):
         kind = "grpo" if stage.get("rewards") or stage.get("tools") else "sft"
     if not stage.get("kind") and kind not in KINDS:
-        kind = "merge" if "of" in stage else origin.get("kind", kind)
-    if update and kind == origin.get("kind") != "merge":
+        kind = "merge" if "of" in stage else "distill" if "teacher" in stage else origin.get("kind", kind)
+    if update and kind == origin.get("kind") and kind in STAGE_KINDS:
         stage = branching.inherit_settings(stage, origin, update)
     return stage | {"kind": kind}
 
@@ -65,6 +69,12 @@ def _with_kinds(stages: Any) -> Any:
 
 
 Stages = Annotated[dict[Name, Annotated[SerializeAsAny[BaseStage], by_kind(KINDS)]], BeforeValidator(_with_kinds)]
+
+
+def _own_frozen_models(stage: BaseStage) -> list[str]:
+    """Return the recipe's own models among those that a stage's loss runs."""
+    frozen = stage.frozen_models.values() if isinstance(stage, Stage) else []
+    return [model for model in frozen if model and not is_external(model)]
 
 
 class Recipe(Settings):
@@ -103,7 +113,7 @@ class Recipe(Settings):
                 )
             if way and ("of" in stage or (stage.get("kind") or name) == "merge"):
                 raise ValueError(f"stages.{name}: with `quantize` the stages give adapters, which cannot be merged")
-            if way == "nf4":
+            if way == "nf4" and (stage.get("kind") or name) != GENERATE:
                 stages[name] = ({} if "@" in str(stage.get("from")) else {"lora": True}) | stage | {"quantize": way}
         return recipe | {"stages": stages}
 
@@ -140,25 +150,50 @@ class Recipe(Settings):
                 for model in (each for each in models if each and (key == "from" or not is_external(each))):
                     self._check_named(f"stages.{name}.{key}", model, earlier)
             for trial in self.trials_of(name).values():
-                if problem := self._link_error(name, trial.stage):
+                if problem := self._input_error(name, trial.stage, earlier) or self._link_error(name, trial.stage):
                     raise ValueError(f"stages.{name}: {problem}")
-            earlier.append(name)
+            earlier += [] if isinstance(stage, Generate) else [name]
         for name in self.compare or []:
             if name not in earlier or (self.compare or []).count(name) > 1:
                 raise ValueError(f"compare: '{name}' is no stage, or is named twice. {suggest(name, earlier)}")
-        if self.export and self.export.stage and self.export.stage not in self.stages:
-            raise ValueError(f"export.stage: there is no such stage. {suggest(self.export.stage, self.stages)}")
+        if self.export and self.export.stage and self.export.stage not in earlier[1:]:
+            raise ValueError(f"export.stage: there is no such stage. {suggest(self.export.stage, earlier[1:])}")
         return self
 
     def _check_named(self, place: str, model: str, earlier: list[str]) -> None:
         name, update = branching.split_checkpoint(model)
+        if name in self.generating:
+            raise ValueError(f"{place}: {name} makes data, and no model. Read it with `data: {{stage: {name}}}`")
         if name not in earlier:
             folder = "" if place.endswith(".from") else f" For a folder, write ./{name}."
             raise ValueError(f"{place}: '{name}' is not an earlier stage. {suggest(name, earlier)}{folder}")
         if update and name not in self.trained:
             raise ValueError(f"{place}: {name} does not train, so it has no update {update}")
 
+    def _input_error(self, name: str, stage: BaseStage, earlier: list[str]) -> str | None:
+        """Check the stages that teach this one or make its data."""
+        for model in _own_frozen_models(stage):
+            if model not in earlier:
+                return (
+                    f"its teacher '{model}' is no earlier stage. {suggest(model, earlier)} For a folder, write ./NAME"
+                )
+        if isinstance(stage, Generate) and stage.model in earlier:
+            return f"`model` is for a Hub id or a folder. Write `from: {stage.model}`"
+        made = [each for each in takewhile(name.__ne__, self.stages) if each in self.generating]
+        for source in stage.data if isinstance(stage, DataStage) else []:
+            if source.stage and source.stage not in made:
+                return f"data: '{source.stage}' is no earlier generate stage. {suggest(source.stage, made)}".strip()
+            if source.path and (word := Path(source.path).name) in made and not Path(source.path).exists():
+                return f"data: a bare word is a path. For the rows of that stage, write {{stage: {word}}}"
+            if source.stage and isinstance(stage, DataStage):
+                written, wanted = self.generating[source.stage].write, stage.rows
+                if wanted != "prompts" and (wanted, written) != ("sft", "replies"):
+                    return f"data: {source.stage} writes {written}, and this stage needs {wanted} rows"
+        return None
+
     def _link_error(self, name: str, stage: BaseStage) -> str | None:
+        if isinstance(stage, Generate):
+            return None
         if isinstance(stage, Merge):
             first, *others = self.merged(name)
             origin = self.trained.get(first)
@@ -181,7 +216,7 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _check_task_and_model_names(self) -> Self:
         tasks = [name for name, _ in self.eval.every_task]
-        for name, stage in self.trained.items():
+        for name, stage in self.reading.items():
             for each in stage.decontaminate if isinstance(stage.decontaminate, list) else []:
                 if each not in tasks:
                     raise ValueError(f"stages.{name}.decontaminate: there is no task '{each}'. {suggest(each, tasks)}")
@@ -191,8 +226,15 @@ class Recipe(Settings):
         if self.eval.references and self.exported and not self.eval.release:
             raise ValueError("eval.references are scored on the tasks of eval.release, and there are none")
         for name, task in self.eval.every_task:
-            if self.stages and task.since not in (None, FIRST, *self.stages):
-                raise ValueError(f"eval.tasks.{name}.since: {suggest(str(task.since), [FIRST, *self.stages])}")
+            if self.stages and task.since not in (None, FIRST, *self.modelling):
+                raise ValueError(f"eval.tasks.{name}.since: {suggest(str(task.since), [FIRST, *self.modelling])}")
+            for source in (
+                each for own in (task, *task.second_sets.values()) for every in own.sources.values() for each in every
+            ):
+                if source.stage or source.teacher:
+                    raise ValueError(
+                        f"{name}: a task's data is fixed before any training, so it takes no stage or teacher"
+                    )
             named = [BASE, *self.eval.references]
             if task.opponent and task.opponent not in named and "/" not in task.opponent:
                 raise ValueError(f"{name}.against: '{task.opponent}' is no model. {suggest(task.opponent, named)}")
@@ -212,13 +254,13 @@ class Recipe(Settings):
     def judges_of(self, name: str, kind: str) -> list[Judge]:
         """Return the judges that the step of this kind calls, for the stage or model of this name."""
         released = self.exported and name in ("export", *self.eval.references)
-        stage = self.trained.get(branching.stage_of_trial(name))
-        owners: list[Stage | Task] = []
+        stage = self.reading.get(branching.stage_of_trial(name))
+        owners: list[DataStage | Task] = []
         if kind == "eval" and branching.TRIAL_SEPARATOR in name:
             owners += self.eval.validation.values()
         elif kind in ("eval", "gate"):
             owners += (self.eval.release if released else self.eval.tasks).values()
-        elif stage and kind == (stage.kind if stage.rollouts else "sample"):
+        elif stage and kind == (stage.kind if stage.rollouts or isinstance(stage, Generate) else "sample"):
             owners.append(stage)
         return [reward for owner in owners for reward in owner.graders if isinstance(reward, Judge)]
 
@@ -230,6 +272,20 @@ class Recipe(Settings):
     @property
     def trained(self) -> dict[str, Stage]:
         return {name: stage for name, stage in self.stages.items() if isinstance(stage, Stage)}
+
+    @property
+    def generating(self) -> dict[str, Generate]:
+        return {name: stage for name, stage in self.stages.items() if isinstance(stage, Generate)}
+
+    @property
+    def reading(self) -> dict[str, DataStage]:
+        """Return the stages that read rows."""
+        return {name: stage for name, stage in self.stages.items() if isinstance(stage, DataStage)}
+
+    @property
+    def modelling(self) -> list[str]:
+        """Return the stages that give a model, and so are evaluated and have a gate."""
+        return [name for name, stage in self.stages.items() if not isinstance(stage, Generate)]
 
     def trials_of(self, name: str) -> dict[str, branching.Trial]:
         return branching.trials(name, self.stages[name])
@@ -244,18 +300,18 @@ class Recipe(Settings):
 
     @property
     def exported(self) -> str | None:
-        return (self.export.stage or list(self.stages)[-1]) if self.export and self.stages else None
+        return (self.export.stage or self.modelling[-1]) if self.export and self.modelling else None
 
     @property
     def left_out(self) -> list[str]:
         """Return the stages that do not lead to the export, or none if `export.stage` is given."""
         if not self.export or self.export.stage or not self.exported:
             return []
-        return [name for name in self.stages if name not in self.ancestry(self.exported)]
+        return [name for name in self.modelling if name not in self.lineage(self.exported)]
 
     def _written_start(self, name: str) -> str:
-        order = [BASE, *self.stages]
-        return self.stages[name].parent or order[order.index(name) - 1]
+        before = [each for each in takewhile(name.__ne__, self.stages) if each not in self.generating]
+        return self.stages[name].parent or [BASE, *before][-1]
 
     def merged(self, name: str) -> list[str]:
         """Return the models that a merge stage combines, apart from its anchor."""
@@ -264,7 +320,7 @@ class Recipe(Settings):
 
     def start(self, name: str) -> tuple[str, int | None]:
         """Return the parent and the update at which the stage leaves it. A merge's parent is its last stage."""
-        if self.stages[name].parent or name in self.trained:
+        if self.stages[name].parent or name in self.reading:
             return branching.split_checkpoint(self._written_start(name))
         named = [branching.split_checkpoint(model)[0] for model in self.merged(name) if not is_external(model)]
         return next((each for each in reversed(named) if each != BASE), BASE), None
@@ -286,7 +342,28 @@ class Recipe(Settings):
 
     def ancestry(self, name: str) -> list[str]:
         """Return the base, the stage, and every stage whose weights lead to it, in the recipe's order."""
+        return self._leading_to(name, self.uses)
+
+    def lineage(self, name: str) -> list[str]:
+        """Return the ancestry, and also the stages that taught any of those or made their data."""
+        return self._leading_to(name, self._learns_from)
+
+    def outside_teachers(self, name: str) -> dict[int, str]:
+        """Return the Hub ids and folders that teach any trial of a stage, or write its rows, each with a number."""
+        if isinstance(stage := self.stages[name], Generate):
+            return dict(enumerate(filter(None, [stage.model])))
+        trials = [trial.stage for trial in self.trials_of(name).values() if isinstance(trial.stage, Stage)]
+        named = dict.fromkeys(teacher.model for trial in trials for teacher in trial.teachers)
+        return dict(enumerate(filter(is_external, named)))
+
+    def _learns_from(self, name: str) -> list[str]:
+        stage, trials = self.stages[name], self.trials_of(name).values()
+        made = [source.stage for source in stage.data if source.stage] if isinstance(stage, DataStage) else []
+        own = [] if isinstance(stage, Generate) and stage.model else self.uses(name)
+        return [*own, *made, *(model for trial in trials for model in _own_frozen_models(trial.stage))]
+
+    def _leading_to(self, name: str, inputs: Callable[[str], list[str]]) -> list[str]:
         found = {BASE, name}
         for each in reversed(self.stages):
-            found |= {*self.uses(each)} if each in found else set()
+            found |= {*inputs(each)} if each in found else set()
         return [each for each in [BASE, *self.stages] if each in found]

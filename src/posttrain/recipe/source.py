@@ -77,13 +77,15 @@ Where = dict[Text, Annotated[Condition, BeforeValidator(_values_mean_in)]]
 
 class Source(Settings):
     path: FilePath | None = None
-    """A local file, folder or glob. Give exactly one of `path`, `hub`, `generated` and `documents`."""
+    """A local file, folder or glob. Give exactly one of `path`, `hub`, `generated`, `documents` and `stage`."""
     hub: str | None = None
     """The id of a data set on the Hugging Face Hub."""
     generated: ToySet | None = None
     """The name of one of the `tiny` recipe's generated data sets."""
     documents: DocumentsPath | None = None
     """A file, folder or glob of texts, from which long SFT examples are made."""
+    stage: Text | None = None
+    """The name of an earlier `generate` stage, whose rows are read."""
     lengths: Lengths | None = None
     """With `documents`, the examples' token counts. By default they are a quarter, half and all of `max_length`."""
     file: Text | None = None
@@ -119,14 +121,16 @@ class Source(Settings):
     """This source's share of the stage's rows. Give a weight to every source or to none."""
     token_share: Annotated[Share, Field(gt=0, lt=1)] | None = None
     """This source's share of the stage's tokens, in place of a weight. It is added to the mix of the other sources."""
+    teacher: Text | None = None
+    """In a `distill` stage with several teachers, the name of the one that teaches this source's rows."""
     license: Text | None = None
     """The data's licence for the model card, such as `cc-by-4.0`. By default it is taken from a Hub data set's card.
     Changing it repeats no training."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if [self.path, self.hub, self.generated, self.documents].count(None) != 3:
-            raise ValueError("give exactly one of path, hub, documents and generated")
+        if [self.path, self.hub, self.generated, self.documents, self.stage].count(None) != 4:
+            raise ValueError("give exactly one of path, hub, documents, stage and generated")
         if self.hub is None and (self.config or self.revision or self.file):
             raise ValueError("config, revision and file apply to a hub data set only")
         if self.file and (self.config or self.split != "train"):
@@ -150,6 +154,8 @@ class Source(Settings):
 
     @property
     def label(self) -> str:
+        if self.stage:
+            return f"stage {self.stage}"
         return self.path or self.documents or self.hub or f"generated {self.generated}"
 
 

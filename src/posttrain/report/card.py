@@ -61,7 +61,7 @@ def _own_licences(model: CardData) -> list[str]:
 
 
 def _front_matter(model: CardData) -> str:
-    datasets = [source.name for stage in model.stages for source in stage.data if source.origin == "hub"]
+    datasets = [source.name for _, source in model.data if source.origin == "hub"]
     fields = licences.hub_metadata(_own_licences(model)) | {
         "base_model": model.base.name if model.base.origin == "hub" else None,
         "datasets": list(dict.fromkeys(datasets)),
@@ -163,11 +163,7 @@ def _source(source: CardSource) -> str:
 
 
 def _data(model: CardData) -> str:
-    rows = [
-        [stage.name, _source(source), f"{source.rows:,}", _licence(source.licenses)]
-        for stage in model.stages
-        for source in stage.data
-    ]
+    rows = [[name, _source(source), f"{source.rows:,}", _licence(source.licenses)] for name, source in model.data]
     about = (
         "Rows are those of one epoch, after filtering and mixing; a stage may have stopped before it saw them all. "
         "Licences are as the recipe or the source's own card states them. A collection's parts may have others."
@@ -178,6 +174,7 @@ def _data(model: CardData) -> str:
 def _provenance(model: CardData) -> str:
     base = model.base
     facts = [f"Base: {base.label}{f', revision {base.revision}' if base.revision else ''}", f"Seed: {model.seed}"]
+    facts += dict.fromkeys(f"Teacher: {_source(each)}, licence {_licence(each.licenses)}" for each in model.teachers)
     facts += [f"Step key of {stage.name}: {stage.manifest.key}" for stage in model.stages]
     rows = [[", ".join(names), *used] for used, names in by_environment(model.environments).items()]
     return _section("Provenance", _bullets(facts), markdown_table(["Steps", "Image", "Versions"], rows))

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from posttrain.data import licences
@@ -77,13 +77,24 @@ class CardData:
     prefixes: bool
     smoke: bool
     dev: bool
+    teachers: list[CardSource] = field(default_factory=list)
+    """These outside models taught a stage, or wrote its data."""
+    generated: dict[str, list[CardSource]] = field(default_factory=dict)
+    """These are the prompts of each stage that made data."""
+
+    @property
+    def data(self) -> list[tuple[str, CardSource]]:
+        """Return every source of data, with the stage that read it."""
+        read = self.generated | {stage.name: stage.data for stage in self.stages}
+        return [(name, source) for name, sources in read.items() for source in sources]
 
     def licence_warnings(self) -> list[str]:
         found = [licences.warning(f"the base model {self.base.label}", self.base.licenses)]
         if adapter := self.initial_adapter:
             found.append(f"Training went on with the adapter {adapter}, whose data and licences are unknown.")
+        found += [licences.warning(f"the teacher {teacher.label}", teacher.licenses) for teacher in self.teachers]
+        found += [licences.warning(f"the data {source.label}", source.licenses) for _, source in self.data]
         for stage in self.stages:
-            found += [licences.warning(f"the data {source.label}", source.licenses) for source in stage.data]
             if external := ", ".join(stage.external_models):
                 found.append(
                     f"The stage {stage.name} merged weights from outside this run ({external}), so "

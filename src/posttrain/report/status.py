@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from posttrain.recipe.branching import DIVERGED
+from posttrain.recipe.generate import GENERATE
 from posttrain.redaction.secrets import redact
 from posttrain.store import coordination
 from posttrain.store.jobs import JobState
@@ -86,8 +87,9 @@ def mix_lines(prepared: dict[str, Any]) -> list[str]:
     lines = [f"{source['source']}: {_shares(source)}" for source in sources if len(sources) > 1 and languages]
     if len(languages.keys() - {"unknown"}) > 1:
         lines.append("Languages: " + "; ".join(f"{code} {_shares(languages[code])}" for code in list(languages)[:5]))
-    if len(rewards := prepared.get("rewards", {})) > 1:
-        lines.append("Rows for each reward: " + ", ".join(f"{name} {count}" for name, count in rewards.items()))
+    for what in ("reward", "teacher", "label"):
+        if len(counts := prepared.get(f"{what}s", {})) > 1:
+            lines.append(f"Rows for each {what}: " + ", ".join(f"{name} {count}" for name, count in counts.items()))
     for source in sources:
         for reason, entry in source.get("left_out", {}).items():
             lines.append(f"{entry['count']} rows {reason}. The first: {entry['first']}")
@@ -98,6 +100,13 @@ def examples_line(rows: dict[str, int]) -> str:
     """Say how many of each task's rows are worked examples, or return an empty text."""
     counts = ", ".join(f"{count} of {task}" for task, count in rows.items())
     return counts and f"These last rows are held back as worked examples, and are not scored: {counts}."
+
+
+def generated_line(result: dict[str, Any]) -> str:
+    """Say what a generate stage kept, and why it left out the rest."""
+    failed = "".join(f" {count:,} {why}." for why, count in result["failed"].items())
+    kept = f"{result['rows']:,} rows from {result['kept_prompts']:,} of {result['prompts']:,} prompts"
+    return f"{kept}. {result['passed']:,} of {result['replies']:,} replies passed.{failed}"
 
 
 def sweep_line(sweep: dict[str, Any]) -> str:
@@ -160,6 +169,8 @@ def run_status(run: Run, jobs: Sequence[JobState] = ()) -> dict[str, Any]:
         detail = f"Diverged. {manifest.result[DIVERGED]}." if DIVERGED in manifest.result else ""
         if step.kind == "choose":
             detail = sweep_line(manifest.result["sweep"])
+        if step.kind == GENERATE:
+            detail = generated_line(manifest.result)
         if step.kind == "prepare_eval":
             detail = examples_line(manifest.result.get("worked_examples", {}))
         if step.branch:

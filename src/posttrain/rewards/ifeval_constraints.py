@@ -9,6 +9,7 @@ import random
 import re
 from collections.abc import Callable
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import langdetect
@@ -17,6 +18,7 @@ from langdetect.detector_factory import init_factory
 
 from posttrain.recipe.common import as_list
 from posttrain.rewards.content import count_occurrences, count_words, is_json
+from posttrain.rewards.ifeval_additions import ADDED_CHECKS, RENAMED
 from posttrain.rewards.ifeval_offline import instructions_registry, instructions_util
 from posttrain.utils.errors import RowError
 
@@ -96,10 +98,14 @@ def _rlvr_check(constraint: dict[str, Any]) -> ConstraintCheck:
     name = str(constraint["func_name"])
     if name not in _RLVR_CHECKS:
         raise RowError(f"the constraint '{name[:60]}' is not one of the RLVR sets'")
-    wanted = list(inspect.signature(_RLVR_CHECKS[name]).parameters)[1:]
-    if missing := [key for key in wanted if key not in constraint]:
+    return _with_arguments(name, _RLVR_CHECKS[name], constraint)
+
+
+def _with_arguments(name: str, function: Callable[..., bool], given: dict[str, Any]) -> ConstraintCheck:
+    wanted = list(inspect.signature(function).parameters.values())[1:]
+    if missing := [each.name for each in wanted if each.name not in given and each.default is each.empty]:
         raise RowError(f"the constraint '{name}' lacks {', '.join(missing)}")
-    check = partial(_RLVR_CHECKS[name], **{key: constraint[key] for key in wanted})
+    check = partial(function, **{each.name: given[each.name] for each in wanted if each.name in given})
     return lambda reply: check(reply.strip())
 
 
@@ -108,8 +114,10 @@ def _escaped(value: Any) -> Any:
 
 
 def _ifeval_check(name: str, options: dict[str, Any], prompt: str) -> ConstraintCheck:
-    if name not in instructions_registry.INSTRUCTION_DICT:
-        raise RowError(f"the constraint '{name[:60]}' is not one of IFEval's")
+    if name in ADDED_CHECKS:
+        return _with_arguments(name, ADDED_CHECKS[name], options | {"prompt": prompt})
+    if (name := RENAMED.get(name, name)) not in instructions_registry.INSTRUCTION_DICT:
+        raise RowError(f"the constraint '{name[:60]}' is not one of IFEval's, nor one that AllenAI added")
     if name == "language:response_language":
         # lm-eval's checker passes a reply without letters, and lacks Swedish, Dutch and others.
         return _rlvr_check({"func_name": "validate_response_language"} | options)
@@ -148,9 +156,10 @@ def _checks(asked: dict[str, Any], prompt: str) -> list[ConstraintCheck]:
     return [_ifeval_check(*pair, prompt) for pair in zip(asked["instruction_id_list"], asked["kwargs"], strict=True)]
 
 
-def load_checker() -> Callable[[dict[str, Any], str, str], bool]:
+def load_checker() -> Callable[[dict[str, Any], str, str], float]:
+    """Return a function that gives the share of a row's constraints that a reply meets."""
     langdetect.detect("Its profiles load at the first use.")
-    return lambda asked, prompt, reply: all(check(reply) for check in _checks(asked, prompt))
+    return lambda asked, prompt, reply: fmean(bool(check(reply)) for check in _checks(asked, prompt))
 
 
 def load_validator() -> Callable[[dict[str, Any], str], str | None]:

@@ -10,7 +10,7 @@ from nltk.tokenize.punkt import PunktParameters, PunktSentenceTokenizer
 with patch.object(nltk, "download"), patch("builtins.print"):
     from lm_eval.tasks.ifeval import instructions_registry, instructions_util
 
-__all__ = ["instructions_registry", "instructions_util"]
+__all__ = ["instructions_registry", "instructions_util", "split_sentences"]
 
 # lm-eval would download a trained Punkt model. An untrained one with the usual abbreviations replaces it.
 ABBREVIATIONS = (
@@ -21,6 +21,7 @@ ABBREVIATIONS = (
 _parameters = PunktParameters()
 _parameters.abbrev_types = set(ABBREVIATIONS.split())
 _splitter = PunktSentenceTokenizer(_parameters)
+split_sentences = _splitter.tokenize
 _split_words = partial(nltk.word_tokenize, preserve_line=True)
 instructions_util._get_sentence_tokenizer = lambda: _splitter
 nltk.word_tokenize = lambda text: [word for sentence in _splitter.tokenize(text) for word in _split_words(sentence)]

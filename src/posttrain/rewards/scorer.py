@@ -84,7 +84,7 @@ VERIFIERS = {
     **dict.fromkeys(("math", "gsm8k", "strict_math"), ("math", "exact", "judge")),
     **dict.fromkeys(("ifeval", "ifeval_old"), ("ifeval", "judge")),
     **dict.fromkeys(("general-quality", "general-quality_ref"), ("judge",)),
-    **dict.fromkeys(("code", "code_stdio"), ("judge",)),
+    **dict.fromkeys(("code", "code_stdio"), ("code", "judge")),
 }
 # These all read the `answer` column. A row that names none of them gets the first that can score it.
 BY_ANSWER = ("choice", "math", "exact")
@@ -169,7 +169,7 @@ class Scorer:
             return [name for name, kind in kinds.items() if name.lower() in asked or kind in asked]
         labels = [str(label).lower() for label in as_list(columns.get("dataset"))]
         known = [VERIFIERS[label] for label in labels if label in VERIFIERS]
-        if not known or not {"math", "ifeval"}.intersection(kinds.values()):
+        if not known or not {"math", "ifeval", "code"}.intersection(kinds.values()):
             return None
         best = {next((kind for kind in options if kind in kinds.values()), None) for options in known}
         return [name for name, kind in kinds.items() if kind in best or kind == "function"]

@@ -60,7 +60,7 @@ def update_cost(
     tokens = round(sum(length * count for length, count in share.items()))
     work = TokenCounts(tokens, tokens, sum(count * length * (length + 1) / 2 for length, count in share.items()))
     split = sum(length * count for length, count in share.items() if _is_split(length, layout))
-    passes, frozen = _passes(share, layout), frozen_dims(dims, stage, devices)
+    passes, frozen = _passes(share, layout), _run_on_each_row(dims, stage, devices)
     again, counting = 1 - layout.kept_layers / dims.layers, _counting_passes(stage)
     collectives = _weight_traffic(dims, stage, devices, layout, passes)
     # An exchange is made forward, backward, and where a layer is recomputed. That leaves out the experts' return.
@@ -82,6 +82,12 @@ def seconds_per_token(dims: ModelDims, stage: Stage, devices: Devices, layout: L
 def sync_seconds(dims: ModelDims, stage: Stage, devices: Devices, layout: Layout) -> float:
     """Estimate the time in which the whole model is gathered for the samplers."""
     return _ring(devices.width * dims.parameters, shard_size(stage, devices, layout), 1, devices).seconds
+
+
+def _run_on_each_row(dims: ModelDims, stage: Stage, devices: Devices) -> list[ModelDims]:
+    """Return the frozen models that score a row. Of several teachers only one does, taken to be the largest."""
+    by_size = sorted(frozen_dims(dims, stage, devices), key=lambda model: -model.parameters)
+    return by_size[: len(stage.frozen_models) - max(0, len(stage.teachers) - 1)]
 
 
 def _is_split(length: int, layout: Layout) -> bool:
@@ -123,7 +129,7 @@ def _weight_traffic(dims: ModelDims, stage: Stage, devices: Devices, layout: Lay
     # A layer is gathered for the forward and again for the backward pass, and the embedding and the head once.
     times = 2 + _counting_passes(stage)
     gathered = times * (dims.body + adapters - routed) + (times - 1) * (dims.parameters - dims.body)
-    gathered += sum(model.parameters for model in frozen_dims(dims, stage, devices))
+    gathered += sum(model.parameters for model in _run_on_each_row(dims, stage, devices))
     reduced, reduced_experts = (adapters, 0) if stage.lora else (dims.parameters - routed, routed)
 
     def over_shards(whole: float, experts: float) -> Traffic:

@@ -6,6 +6,7 @@ on a CPU, and `benchmarks/cluster.py` on fake tensors at a GPU's types. They hav
 
 from dataclasses import dataclass, replace
 
+from posttrain.recipe.merge import is_external
 from posttrain.recipe.stages import Stage
 from posttrain.recipe.stages.base import Rollouts
 from posttrain.sizing import megatron
@@ -22,6 +23,7 @@ SLACK = {False: 1.0, True: 1.1}
 COMMUNICATOR = 0.65 * GIB
 # No token is dropped, so a rank with popular experts may get this many times its share of the tokens.
 EXPERT_IMBALANCE = 1.5
+DIVERGENCE_TOKENS = 128  # The divergence from a teacher is computed in fp32, for this many tokens at a time.
 CPU_BUDGET = 2048  # A CPU is fastest while a layer's tensors stay in its cache.
 PREFILL_TOKENS = 8192  # A sampler computes prompts together up to this many tokens, and a longer one whole.
 
@@ -47,8 +49,8 @@ class Devices:
 
 
 def frozen_dims(dims: ModelDims, stage: Stage, devices: Devices) -> list[ModelDims]:
-    """Return the dimensions of all of a stage's frozen models. A copy of the parent has the trained model's."""
-    return [*(dims for model in stage.frozen_models.values() if model is None), *devices.frozen]
+    """Return the dimensions of all of a stage's frozen models. The recipe's own have the trained model's."""
+    return [*(dims for model in stage.frozen_models.values() if not is_external(model or "")), *devices.frozen]
 
 
 def generation_tokens(budget: int) -> int:
@@ -145,7 +147,18 @@ def _training_bytes(
     logits = HEAD_CHUNK[devices.gpu] * dims.vocabulary * devices.width
     # The final norm's input and output, the scored tokens' and their scaled copy, and their gradient in fp32.
     states = 4 * each.hidden + 4 * dims.hidden
+    teachers = frozen_dims(dims, stage, devices) if stage.teachers else []
+    if teachers:
+        # A teacher adds its logits, its last hidden states, a copy of its head, and the divergence's fp32 terms.
+        widest = devices.width * max(teacher.hidden for teacher in teachers)
+        copied = widest * dims.vocabulary * (devices.count > 1)
+        logits, states = 2 * logits + copied + 5 * 4 * DIVERGENCE_TOKENS * dims.vocabulary, states + widest
+    taught = (
+        Activations.of(teacher, stage, on_device, devices.gpu, devices.compiled, imbalance) for teacher in teachers
+    )
     return max(
+        # A teacher's pass saves nothing, so it holds about what one layer would save.
+        *(tokens * max(own.linear.saved, own.full.saved) + weights.in_layer for own in taught),
         tokens * (each.saved(dims.layers) + states) + logits + weights.in_head,
         tokens * each.in_layer(back=0) + weights.in_last_layer,
         tokens * each.in_layer(back=1) + weights.in_layer,
@@ -207,5 +220,5 @@ def sampling_bytes(
 
 
 def rank_sequences(stage: Stage, rollouts: Rollouts, ranks: int) -> int:
-    """Return the most replies that a rank samples for an update. It takes whole groups."""
-    return -(-stage.batch_size // ranks) * rollouts.group_size
+    """Return the most replies that a rank samples at a time. It takes whole groups."""
+    return -(-stage.batch_size // ranks) * rollouts.group_size * rollouts.segments

@@ -106,7 +106,7 @@ def _placement(dims: ModelDims | None, stage: Stage, devices: Devices, learners:
         return DevicePlacement(own, samplers, share)
     width = rollouts.verl.tensor_model_parallel_size or 1
     replicas = max(1, (samplers or learners) * devices.nodes // width)
-    dealt = -(-stage.batch_size * rollouts.group_size // replicas)
+    dealt = -(-stage.batch_size * rollouts.group_size * rollouts.segments // replicas)
     sequences = min(MAX_SEQUENCES, dealt if stage.on_verl else rank_sequences(stage, rollouts, replicas))
     each = cache_bytes(dims, stage.length_limit(dims.context), 1, width=2) / width
     cache = max(min(sequences * each, MAX_CACHE), each, MIN_CACHE)

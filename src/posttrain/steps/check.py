@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from posttrain.plan.plan import make_plan
+from posttrain.recipe.generate import read_data_stage
 from posttrain.recipe.load import load_recipe
-from posttrain.recipe.stages import STAGE_KINDS, read_stage
+from posttrain.recipe.stages import STAGE_KINDS
 from posttrain.recipe.tasks import read_task
 from posttrain.store.kinds import STEP_KINDS
 from posttrain.store.spec import FORMAT, Spec, read_spec
@@ -30,7 +31,7 @@ def check(specs: list[dict[str, Any]], sample: bool) -> None:
         context, kind = Context.of(spec), STEP_KINDS[spec.step.kind]
         try:
             if "stage" in context.settings:
-                _check_readable(read_stage, context.settings["stage"])
+                _check_readable(read_data_stage, context.settings["stage"])
             if spec.step.kind in STAGE_KINDS or spec.step.needs.vllm_image:
                 _check_libraries(context, spec)
             if kind.preflight and (sample or kind.quick_preflight):

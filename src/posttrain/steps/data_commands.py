@@ -28,7 +28,7 @@ from posttrain.data.row_filter import (
     matches_where,
     with_conventions,
 )
-from posttrain.data.values import as_fields, as_text, maybe_messages
+from posttrain.data.values import LINE_BREAKS, as_fields, as_text, maybe_messages
 from posttrain.recipe.common import RowKind, as_list
 from posttrain.recipe.rewards import Rewards
 from posttrain.recipe.source import PROMPT_COLUMNS, Source
@@ -44,8 +44,6 @@ if TYPE_CHECKING:
 SHOWN_CHARACTERS = 1200
 # A user's own reward is tried with lazy replies on this many rows.
 AUDITED = 32
-# Some programs take these for the end of a line.
-_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 REPLY_COLUMNS = ("completion", "response", "output", "reply")
 NO_REPLY = "no `completion`"
 GROUPS_AT_ONCE = 256
@@ -111,7 +109,7 @@ def show_data(
 def _dump(kept: Iterator[RowOutcome]) -> None:
     hidden, changed = redactor(results=True), []
     for outcome in kept:
-        line = json.dumps(outcome.value.row, ensure_ascii=False).translate(_BREAKS)
+        line = json.dumps(outcome.value.row, ensure_ascii=False).translate(LINE_BREAKS)
         changed += [outcome.place] if (shown := hidden(line)) != line else []
         sys.stdout.buffer.write(shown.encode() + b"\n")
     if changed:
@@ -179,7 +177,7 @@ def _show(row: Row, renderer: "Renderer") -> None:
             text = "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
             print(f"⟦{text}⟧" if learned else text, end="")
         print("\n")
-    rendered = ("messages", "text", "prompt", "chosen", "rejected", "tools")
+    rendered = ("messages", "text", "prompt", "completion", "chosen", "rejected", "tools")
     if extras := {key: value for key, value in row.items() if key not in rendered}:
         print(json.dumps(extras)[:SHOWN_CHARACTERS])
 

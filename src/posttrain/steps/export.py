@@ -128,6 +128,8 @@ def _card_data(context: Context) -> CardData:
         quantized=settings["quantized"],
         initial_adapter=settings["adapter"],
         prefixes=settings["prefixes"],
+        teachers=[_source(each, context.manifest(name)) for name, each in settings.get("teachers", {}).items()],
+        generated={name: _sources(context, name, own) for name, own in settings.get("generated", {}).items()},
         smoke=lock.smoke,
         dev=lock.dev,
     )
@@ -139,13 +141,16 @@ def _source(planned: dict[str, Any], fetch: Manifest, **more: Any) -> CardSource
     return CardSource(**planned | fetched | more, revision=fetch.settings.get("revision"))
 
 
+def _sources(context: Context, stage: str, planned: list[dict[str, Any]]) -> list[CardSource]:
+    counts = context.manifest(f"data/{stage}").result["sources"] if planned else []
+    return [
+        _source(source, context.manifest(f"source/{stage}/{i}"), rows=counts[i]["examples"])
+        for i, source in enumerate(planned)
+    ]
+
+
 def _stage(context: Context, planned: dict[str, Any]) -> CardStage:
     name = planned["name"]
-    counts = context.manifest(f"data/{name}").result["sources"] if planned["data"] else []
-    data = [
-        _source(source, context.manifest(f"source/{name}/{i}"), rows=counts[i]["examples"])
-        for i, source in enumerate(planned["data"])
-    ]
     # Another run may have made the export, and its overrides are not this one's.
     context.run.pass_gate(context.inputs[f"gate/{name}"].name)
     gate, manifest = context.manifest(f"gate/{name}"), context.manifest(f"stage/{name}")
@@ -154,7 +159,7 @@ def _stage(context: Context, planned: dict[str, Any]) -> CardStage:
         name=name,
         kind=planned["kind"],
         settings=planned["trials"][_kept_trial(manifest)],
-        data=data,
+        data=_sources(context, name, planned["data"]),
         manifest=manifest,
         gate=gate.result,
         override_reason=override["reason"] if override else None,

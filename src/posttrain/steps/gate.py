@@ -74,7 +74,7 @@ def choose_trial(context: Context) -> Result:
             f"All {len(trials)} trials diverged:{reasons}\nSweep other values, such as lower learning rates. "
             f"If the cause lay elsewhere, try again with --rerun {stage_of_trial(trials[0]['name'])}."
         )
-    top = min(finished) if metric == "val_loss" else max(finished)
+    top = min(finished) if metric in ("val_loss", "val_teacher_kl") else max(finished)
     best, by = scores.index(top), metric or "validation tasks"
     if scores.count(top) > 1:
         context.warn(f"{scores.count(top)} trials tie by {by}, so the first of them is kept.")

@@ -20,9 +20,11 @@ from posttrain.model.kernels.hooks import PORTABLE, why_not_packed
 from posttrain.model.kernels.selection import check_split_kernels, choose_kernels
 from posttrain.model.load import Model, load_model
 from posttrain.model.routing import MoeModelRunner
+from posttrain.plan.frozen import frozen_model_fault
+from posttrain.recipe.merge import is_external
 from posttrain.recipe.rewards import Judge, Reward
 from posttrain.recipe.stages import Stage
-from posttrain.recipe.stages.base import FROZEN
+from posttrain.recipe.stages.base import FROZEN, FROZEN_ADAPTER
 from posttrain.recipe.stages.options import VLLM_TUNING
 from posttrain.rewards.scorer import Scorer
 from posttrain.sizing.choice import choose_layout
@@ -89,8 +91,11 @@ def open_frozen_models(context: Context, forward: ModelRunner) -> dict[str, Mode
     for name, source in stage.frozen_models.items():
         if source is None:
             model, kernels = open_model(context, context.model)
-        else:  # The adapter of a quantised recipe belongs to its base alone.
-            folder, loading = context.inputs[FROZEN + name] / "model", replace(context.loading, adapter=None)
+        else:  # In a quantised recipe, an earlier stage is the base with an adapter of its own.
+            folder, adapter = context.inputs[FROZEN + name] / "model", context.inputs.get(FROZEN_ADAPTER + name)
+            if is_external(source) and (fault := frozen_model_fault(folder, context.model, stage)):
+                raise InputError(f"The {name} {source} {fault}.")
+            loading = replace(context.loading, adapter=adapter and adapter / "model")
             model, kernels = open_model(context, folder, loading=loading)
         frozen[name] = ModelRunner(model.requires_grad_(False), forward.layout, stage.pack)
         check_split_kernels(model, kernels, device(), frozen[name].context)
@@ -109,7 +114,9 @@ def _nodes(context: Context) -> int:
 
 
 def _frozen_dims(context: Context) -> tuple[ModelDims, ...]:
-    folders = [folder / "model" for name, folder in context.inputs.items() if name.startswith(FROZEN)]
+    """Return the sizes of the frozen models that are not the recipe's own, and so may differ from the trained one."""
+    models = context.stage.frozen_models.items() if any(name.startswith(FROZEN) for name in context.inputs) else ()
+    folders = [context.inputs[FROZEN + name] / "model" for name, model in models if model and is_external(model)]
     return tuple(filter(None, (ModelDims.of(read_config(folder)) for folder in folders)))
 
 

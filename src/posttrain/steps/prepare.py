@@ -5,7 +5,7 @@ import random
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -36,6 +36,7 @@ from posttrain.data.examples import (
     write_examples,
     write_split,
 )
+from posttrain.data.generated import columns_to_pass_on
 from posttrain.data.language import language_of
 from posttrain.data.layouts import stated_language
 from posttrain.data.long_examples import long_rows
@@ -43,8 +44,11 @@ from posttrain.data.normalise import Row
 from posttrain.data.prefixes import PrefixIndex, prefix_ids, prefix_path, with_prefix
 from posttrain.data.raw import RawRow
 from posttrain.data.read import read_documents, read_source
-from posttrain.data.row_filter import Columns, RowFilter
+from posttrain.data.row_filter import Columns, RowFilter, matches_where
+from posttrain.recipe.generate import Generate
 from posttrain.recipe.source import DOCUMENT_ROWS, Source
+from posttrain.recipe.stages import DataStage
+from posttrain.recipe.stages.options import Teacher
 from posttrain.rewards.scorer import Scorer
 from posttrain.sizing.dims import context_length
 from posttrain.steps.scoring import open_scorer, open_toolbox
@@ -60,6 +64,7 @@ SAMPLE, SAMPLE_SEARCH = 200, 100_000
 GENERATED_SAMPLE = 8
 # Each of a user's own rewards is given lazy replies on this many rows of each source.
 AUDITED = 8
+FEEDBACK_LABELS: dict[Any, str] = {True: "good", False: "bad"}
 
 
 class Converted(NamedTuple):
@@ -68,6 +73,8 @@ class Converted(NamedTuple):
     prompt: bytes
     language: str
     rewards: list[str]
+    label: str | None
+    """This names the row's teacher, or says whether its reply is good, in a stage that has either."""
 
 
 @dataclass
@@ -79,6 +86,7 @@ class ExampleIndex:
     tokens: list[int] = field(default_factory=list)
     languages: list[str] = field(default_factory=list)
     rewarded: Counter[str] = field(default_factory=Counter)
+    labelled: Counter[str] = field(default_factory=Counter)
 
     def add(self, origin: int, row: Converted) -> None:
         self.origins.append(origin)
@@ -86,6 +94,7 @@ class ExampleIndex:
         self.tokens.append(len(row.example.mask))
         self.languages.append(sys.intern(row.language))
         self.rewarded.update(row.rewards)
+        self.labelled.update(filter(None, [row.label]))
 
 
 class RewardAudit:
@@ -105,11 +114,18 @@ class RewardAudit:
         return self.scorer.warnings(self.rows) if self.scorer else []
 
 
+def teacher_of(teachers: list[Teacher], source: Source, columns: Columns) -> int:
+    for place, teacher in enumerate(teachers):
+        if teacher.label == source.teacher if source.teacher else matches_where(teacher.where, columns):
+            return place
+    raise RowError("it meets no teacher's `where`")
+
+
 class Converter:
     """This tokenises a normalised row, or raises a `RowError` that says why it cannot be used."""
 
     def __init__(self, context: Context, decontaminator: Decontaminator) -> None:
-        self.stage, self.decontaminator, self.smoke = context.stage, decontaminator, context.settings.get("smoke")
+        self.stage, self.decontaminator, self.smoke = context.data_stage, decontaminator, context.settings.get("smoke")
         self.renderer, positions = Renderer(context.model), context_length(context.model)
         if fault := self.stage.length_error(positions):
             raise InputError(fault)
@@ -123,6 +139,8 @@ class Converter:
         prefix = prefix_ids(self.prefixes.of(columns, source))
         if (limit := self.limit - len(prefix)) < 1:
             raise RowError(TOO_LONG)
+        if isinstance(self.stage, Generate) and self.stage.write == "prompts":
+            row = row | {"passed_on": columns_to_pass_on(columns)}
         if self.toolbox:
             row = self.toolbox.offer(row, columns)
         if self.scorer:
@@ -130,15 +148,20 @@ class Converter:
         if (rollouts := self.stage.rollouts) and rollouts.demonstrations:
             row = row | {"demonstrations": demonstration_ids(row, columns, rollouts, self.renderer)}
         example = tokenise(row, self.renderer, limit, self.stage.opens_thinking)
+        label = FEEDBACK_LABELS.get(row.get("desirable"))
+        if teachers := self.stage.teachers:
+            place = teacher_of(teachers, source, columns)
+            example, label = replace(example, row=(example.row or {}) | {"teacher": place}), teachers[place].label
         if reason := self.decontaminator.overlap(row, prefix_path(columns, source)):
             raise RowError(reason)
         return Converted(
             with_prefix(stretch_to(example, limit) if self.smoke else example, prefix).compact(),
-            fingerprint([row, prefix[0]] if prefix else row),
+            fingerprint([row, prefix[0]] if prefix else [row, example.teacher] if example.teacher else row),
             # SFT learns every turn, so there a conversation and its continuation belong together.
             prompt_key(row, first_only="prompt" not in row),
             stated_language(columns) or language_of(row) or "unknown",
             row.get("rewards", []),
+            label,
         )
 
 
@@ -149,7 +172,7 @@ def _open_decontaminator(context: Context) -> Decontaminator:
         folder, source = context.inputs[name], entry["source"] and Source.model_validate(entry["source"])
         tasks[entry["task"]] += questions_in(source, folder) if source else read_json(folder / QUESTIONS)
         prefixes |= dict.fromkeys(prefixes_in(source, folder), entry["task"]) if source and source.prefixes else {}
-    decontaminator, stage = Decontaminator(BenchmarkIndex(tasks), prefixes=prefixes), context.stage
+    decontaminator, stage = Decontaminator(BenchmarkIndex(tasks), prefixes=prefixes), context.data_stage
     for number, source in enumerate(stage.data):
         named = source.held_out
         ids = read_ids(context.file(f"held_out/{number}"), named) if isinstance(named, str) else set(named or [])
@@ -165,7 +188,7 @@ def _open_decontaminator(context: Context) -> Decontaminator:
 
 def _rows(context: Context, number: int, convert: Converter, most: int | None) -> Iterator[RawRow]:
     """Return a source's rows. `most` limits only those that are generated from documents."""
-    source, folder = context.stage.data[number], context.inputs[f"data/{number}"]
+    source, folder = context.data_stage.data[number], context.inputs[f"data/{number}"]
     if not source.documents:
         return read_source(source, folder)
     lengths = source.example_lengths(convert.limit)
@@ -177,14 +200,14 @@ def _rows(context: Context, number: int, convert: Converter, most: int | None) -
 
 def check_data_sample(context: Context) -> Iterator[str]:
     """Try each source's first rows. They need not be typical, so drops count only if it was read to its end."""
-    stage = context.stage
+    stage = context.data_stage
     # A generated base has no tokenizer yet.
     convert = Converter(context, Decontaminator()) if context.model.exists() else None
     audit = RewardAudit(convert.scorer if convert else None)
     for number, source in enumerate(stage.data):
-        if source.documents and not convert:
-            continue
         folder = context.inputs[f"data/{number}"]
+        if (source.documents and not convert) or (source.stage and not folder.exists()):
+            continue
         rows = _rows(context, number, convert, GENERATED_SAMPLE) if convert else read_source(source, folder)
         to_example = partial(convert, source) if convert else lambda row, columns: row
         row_filter = RowFilter[Any](source, stage.rows, to_example)
@@ -202,7 +225,7 @@ def check_data_sample(context: Context) -> Iterator[str]:
 def _examples(
     context: Context, convert: Converter, filters: list[RowFilter[Converted]], index: ExampleIndex, audit: RewardAudit
 ) -> Iterator[CompactExample]:
-    stage, smoke, seen = context.stage, context.settings.get("smoke"), set()
+    stage, smoke, seen = context.data_stage, context.settings.get("smoke"), set()
     for number, row_filter in enumerate(filters):
         rows = _rows(context, number, convert, GENERATED_SAMPLE if smoke else None)
         for place, row, _ in islice(row_filter.kept_outcomes(rows, parallel_map), SMOKE_ROWS if smoke else None):
@@ -233,7 +256,7 @@ def _mixed(data: list[Source], sources: list[list[int]], tokens: list[int], rng:
 
 def _split(context: Context, index: ExampleIndex) -> tuple[list[list[int]], list[int]]:
     """Return each source's training examples, repeated as often as they train, and the validation examples."""
-    stage, rng, total = context.stage, random.Random(context.settings["seed"]), len(index.origins)
+    stage, rng, total = context.data_stage, random.Random(context.settings["seed"]), len(index.origins)
     wanted = min(stage.validation_rows(total), total - 1)
     validation = hold_out(index.prompts, wanted, rng)
     if 2 * len(validation) < wanted:
@@ -251,8 +274,20 @@ def _split(context: Context, index: ExampleIndex) -> tuple[list[list[int]], list
     return mixed, validation
 
 
+def _check_routes(stage: DataStage, index: ExampleIndex) -> None:
+    """Refuse a stage in which a reward, a teacher or a label has no row, since it would train something else."""
+    for reward in (reward for reward in stage.graders if not index.rewarded[reward.label]):
+        raise InputError(
+            f"The reward '{reward.label}' applies to no row. Check its `where` and the fields that it reads."
+        )
+    for teacher in (teacher for teacher in stage.teachers if not index.labelled[teacher.label]):
+        raise InputError(f"The teacher '{teacher.label}' gets no row. Check its `where`, and those before it.")
+    if stage.rows == "feedback" and len(index.labelled) < 2:
+        raise InputError(f"Every reply is marked as {min(index.labelled)}, and KTO needs both kinds. Check `label`.")
+
+
 def prepare_data(context: Context) -> Result:
-    stage, decontaminator, index = context.stage, _open_decontaminator(context), ExampleIndex()
+    stage, decontaminator, index = context.data_stage, _open_decontaminator(context), ExampleIndex()
     convert = Converter(context, decontaminator)
     audit = RewardAudit(convert.scorer)
     filters = [
@@ -265,9 +300,8 @@ def prepare_data(context: Context) -> Result:
             print(line)
         for line in row_filter.stats.warnings():
             context.warn(line)
-    rewards = [reward.label for reward in stage.graders]
-    if (idle := [name for name in rewards if not index.rewarded[name]]) and not context.settings.get("smoke"):
-        raise InputError(f"The reward '{idle[0]}' applies to no row. Check its `where` and the fields that it reads.")
+    if not context.settings.get("smoke"):
+        _check_routes(stage, index)
     for line in audit.warnings():
         context.warn(line)
     mixed, validation = _split(context, index)
@@ -278,9 +312,10 @@ def prepare_data(context: Context) -> Result:
         got = by_source[number]["token_share"]
         if source.token_share and abs(got / source.token_share - 1) > 0.2:
             context.warn(f"The rows of {source.label} are too long to make up its token_share. They make up {got:.0%}.")
-    return {
+    counts = {"rewards": index.rewarded, "labels" if stage.rows == "feedback" else "teachers": index.labelled}
+    return {name: dict(counted) for name, counted in counts.items() if counted} | {
         "train": len(train),
         "validation": len(validation),
         "sources": [row_filter.stats.summary() | by_source[number] for number, row_filter in enumerate(filters)],
         "languages": group_shares((index.languages[example], index.tokens[example]) for example in train),
-    } | ({"rewards": dict(index.rewarded)} if rewards else {})
+    }

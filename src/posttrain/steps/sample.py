@@ -39,24 +39,36 @@ def best_and_worst(verdicts: list[Verdict], stopped: list[bool], min_spread: flo
     return (best, worst) if spread > 0 and spread >= min_spread - 1e-9 else TIED
 
 
-def _pairs(
-    context: Context, stage: SamplingStage, batch: list[Example], engine: InferenceEngine, scorer: Scorer, tick: Tick
-) -> Iterator[dict[str, Any] | str]:
-    renderer, size = Renderer(context.model), stage.group_size
+def sample_groups(
+    engine: InferenceEngine, renderer: Renderer, batch: list[Example], size: int, sampling: Sampling, tick: Tick
+) -> tuple[list[list[list[int]]], list[Group]]:
+    """Sample `size` replies to each prompt. Return their tokens, and the groups for a scorer."""
     prompts = [question.sequences[0].ids for question in batch]
-    sampling = Sampling(renderer.stop_ids, stage.max_new_tokens, stage.temperature)
     rollouts = engine.sample([prompt for prompt in prompts for _ in range(size)], sampling, tick)
     if fault := next(filter(None, (rollout.fault for rollout in rollouts)), None):
         raise StepError(f"A reply could not be sampled, because {fault}.")
     sampled = [[each.ids for each in rollouts[start : start + size]] for start in range(0, len(rollouts), size)]
-    groups = [
+    return sampled, [
         Group(question.row or {}, [renderer.reply(prompt, ids) for ids in own])
         for question, prompt, own in zip(batch, prompts, sampled, strict=True)
     ]
+
+
+def checked_verdicts(scorer: Scorer, groups: list[Group]) -> list[list[Verdict]]:
     scored = scorer.score(groups)
-    missing = sum(verdict.total is None for verdicts in scored for verdict in verdicts)
-    if scorer.exhausted or missing > MAX_NO_VERDICT * len(rollouts):
-        raise StepError(f"{missing} of {len(rollouts)} replies got no verdict: {scorer.exhausted or scorer.reasons()}.")
+    missing, total = sum(verdict.total is None for own in scored for verdict in own), sum(map(len, scored))
+    if scorer.exhausted or missing > MAX_NO_VERDICT * total:
+        raise StepError(f"{missing} of {total} replies got no verdict: {scorer.exhausted or scorer.reasons()}.")
+    return scored
+
+
+def _pairs(
+    context: Context, stage: SamplingStage, batch: list[Example], engine: InferenceEngine, scorer: Scorer, tick: Tick
+) -> Iterator[dict[str, Any] | str]:
+    renderer, prompts = Renderer(context.model), [question.sequences[0].ids for question in batch]
+    sampling = Sampling(renderer.stop_ids, stage.max_new_tokens, stage.temperature)
+    sampled, groups = sample_groups(engine, renderer, batch, stage.group_size, sampling, tick)
+    scored = checked_verdicts(scorer, groups)
     for prompt, own, group, verdicts in zip(prompts, sampled, groups, scored, strict=True):
         found = best_and_worst(verdicts, [reply.stopped for reply in group.replies], stage.min_spread or 0)
         # A smoke run's two updates leave no model that earns a reward.

@@ -32,7 +32,7 @@ from posttrain.store.checkpoints import STATES_FOLDER, KeptCheckpoints, checkpoi
 from posttrain.tools.episodes import EpisodeRunner
 from posttrain.train import metrics
 from posttrain.train.algorithms import algorithm_for
-from posttrain.train.algorithms.dpo import write_reference
+from posttrain.train.algorithms.dpo import PairAlgorithm, write_reference
 from posttrain.train.algorithms.grpo import GrpoAlgorithm
 from posttrain.train.context import PROGRESS_FILE, TrainContext, TrainProgress
 from posttrain.train.engines import TransformersEngine, VllmEngine
@@ -200,7 +200,9 @@ def _compute_reference(context: Context) -> Result:
     forward, how = open_runner(context, context.model, context.stage)
     forward.model = with_adapter(forward.model, context.adapter)
     shard(forward.model.eval(), forward.layout)
-    return {"pairs": write_reference(forward, training, context.out), "kernels": how["kernels"]}
+    algorithm = algorithm_for(training)
+    assert isinstance(algorithm, PairAlgorithm)
+    return {"pairs": write_reference(forward, algorithm, context.out), "kernels": how["kernels"]}
 
 
 def make_tiny_base(context: Context) -> Result:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from posttrain.recipe.generate import DATA_FILE, GENERATE
 from posttrain.recipe.stages import STAGE_KINDS
 
 
@@ -39,7 +40,7 @@ class StepKind:
     """`clean` calls the result this, in place of "a model" or "a result"."""
     network: bool = False
     """A step that needs the network runs on the login node, and its key is the same in smoke and dev runs."""
-    disk: Literal["negligible", "download", "dataset", "model", "training"] = "negligible"
+    disk: Literal["negligible", "download", "dataset", "generated", "model", "training"] = "negligible"
     """`plan` estimates the size of the result by this rule."""
     reads: Literal["no weights", "model input", "named checkpoint", "all models", "everything"] = "named checkpoint"
     """These weights of the inputs are checked against their hashes before the step starts, as are all other files."""
@@ -106,6 +107,15 @@ STEP_KINDS: dict[str, StepKind] = {
         image="eval",
         gpus="replicated",
         links=_links("pairs.jsonl"),
+    ),
+    GENERATE: StepKind(
+        "posttrain.steps.generate:generate_data",
+        image="eval",
+        gpus="replicated",
+        noun="generated data",
+        disk="generated",
+        links={"data.jsonl": DATA_FILE} | _links("manifest.json", "log.txt"),
+        protected=True,
     ),
     **{
         kind: StepKind(

@@ -146,6 +146,11 @@ class Episode(Rollout):
     """This is the last turn. It has no answer if the episode was cut off."""
     calls: int
     failed_calls: int
+    turn_tokens: tuple[int, ...] = ()
+
+    @property
+    def longest_turn(self) -> int:
+        return max(self.turn_tokens, default=0)
 
 
 @dataclass
@@ -236,4 +241,5 @@ class EpisodeRunner:
             reply=replace(reply, earned=self.toolbox.reward(episode.row, episode.states, reply)),
             calls=len(episode.results),
             failed_calls=sum(result.failed for result in episode.results),
+            turn_tokens=tuple(len(turn.ids) for turn in episode.turns),
         )

@@ -6,7 +6,7 @@ replica, and would return before the checkpoint is hashed and renamed.
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from threading import Thread
@@ -36,7 +36,7 @@ class CheckpointWriter:
         self._thread: Thread | None = None
         self._error: Exception | None = None
 
-    def start(self, update: int, good: bool) -> None:
+    def start(self, update: int, good: bool, files: Mapping[str, bytes] = {}) -> None:
         """Wait for the previous checkpoint, copy the state, and begin to write it. Without room, write it now."""
         self.wait()
         partial = self.folder / checkpoints.PARTIAL
@@ -44,6 +44,7 @@ class CheckpointWriter:
             checkpoints.remove_partial(self.folder)
             partial.mkdir(parents=True)
             torch.save(self.state.scheduler.state_dict(), partial / checkpoints.SCHEDULER)
+            checkpoints.add_files(partial, files)
         tensors, copied = checkpoints.state_tensors(self.state.model, self.state.optimizer), self._has_room_to_copy()
         staged = stage(tensors, self._group, copied)
         # An interrupted process ends at once, and leaves only the partial folder.

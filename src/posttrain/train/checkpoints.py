@@ -5,7 +5,7 @@ trainable weights are the adapter's, which is added here too.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -134,6 +134,12 @@ def unwrapping_errors() -> Iterator[None]:
 
 def remove_partial(folder: Path) -> None:
     remove(folder / PARTIAL)
+
+
+def add_files(partial: Path, files: Mapping[str, bytes]) -> None:
+    """Write the algorithm's own files into a checkpoint that is under way."""
+    for name, content in files.items():
+        (partial / name).write_bytes(content)
 
 
 @contextmanager

@@ -49,9 +49,14 @@ class BatchSampler:
     def __getitem__(self, done: int) -> list[int]:
         if done >= self.updates:
             raise IndexError(done)
-        size = len(self.examples)
-        positions = range(self.start + done * self.batch_size, self.start + (done + 1) * self.batch_size)
-        return [self.examples[_shuffled(size, self.seed, position // size)[position % size]] for position in positions]
+        return [self.example_at(self.position(done) + place) for place in range(self.batch_size)]
+
+    def position(self, done: int) -> int:
+        return self.start + done * self.batch_size
+
+    def example_at(self, position: int) -> int:
+        epoch, place = divmod(position, len(self.examples))
+        return self.examples[int(_shuffled(len(self.examples), self.seed, epoch)[place])]
 
 
 def _shifted(factor: Callable[[int], float], earlier: int, done: int) -> float:

@@ -4,12 +4,13 @@ import math
 import random
 import statistics
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from posttrain.chat.parsing import Reply
 from posttrain.chat.render import TokenSequence
+from posttrain.data.examples import Example
 from posttrain.inference.rollout import NOT_FINITE, Rollout
 from posttrain.recipe.stages import Grpo
 from posttrain.rewards.base import Group
@@ -17,7 +18,7 @@ from posttrain.rewards.scorer import Scorer, Verdict
 from posttrain.tools.episodes import Episode
 from posttrain.train.context import TrainContext
 from posttrain.train.metrics import Metrics
-from posttrain.train.policy_loss import PolicyBatch, Sample, group_advantages
+from posttrain.train.policy_loss import PolicyBatch, Sample, group_advantages, loss_divisor
 from posttrain.utils.errors import DivergedError, StepError
 
 MAX_UNSCORED_BATCHES = 3
@@ -25,19 +26,27 @@ MAX_UNSCORED_BATCHES = 3
 
 @dataclass(frozen=True)
 class ScoredRollout:
-    prompt: list[int]
+    question: Example
     rollout: Rollout
     reply: Reply | None
     """This is None if the rollout failed."""
     verdict: Verdict
 
     def sample(self, advantage: float) -> Sample:
-        return Sample.of(self.sequence, advantage, self.rollout.logps, self.rollout.given)
+        rollout = self.rollout
+        return Sample.of(self.sequence, advantage, rollout.logps, rollout.given, self.question.teacher, rollout.stale)
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.question.sequences[0].ids
 
     @property
     def sequence(self) -> TokenSequence:
         rollout = self.rollout
         return rollout.sequence if isinstance(rollout, Episode) else TokenSequence.of(self.prompt, rollout.ids)
+
+
+ScoredGroup = list[ScoredRollout]
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,23 @@ class ScoredBatch:
 def pass_at(k: int, samples: int, passed: int) -> float:
     """Return the chance that k replies, drawn from these without replacement, hold one that passes."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def length_penalty(stage: Grpo, tokens: int) -> float:
+    """Return DAPO's soft penalty, which rises from 0 to its full size over the last tokens before the limit."""
+    if not stage.overlong:
+        return 0
+    span = stage.overlong.tokens or max(1, stage.max_new_tokens // 5)
+    return stage.overlong.penalty * min(1, max(0, tokens - stage.max_new_tokens + span) / span)
+
+
+def _rewards_differ(group: ScoredGroup) -> bool:
+    return len({each.verdict.total for each in group} - {None}) > 1
+
+
+def _demonstrations(question: Example, count: int, rng: random.Random) -> list[Rollout]:
+    drawn = rng.sample((question.row or {})["demonstrations"], count) if count else []
+    return [Rollout(ids, [0.0] * len(ids), given=True) for ids in drawn]
 
 
 def _tool_metrics(rollouts: list[Rollout]) -> Metrics:
@@ -68,79 +94,86 @@ class ExperienceMaker:
         self.unscored_batches: Counter[str] = Counter()
         """This counts, for each reward, the batches in a row in which it gave no verdict at all."""
 
-    def make_batch(self, examples: list[int], rollouts: list[Rollout], update: int = 0) -> ScoredBatch:
-        stage, groups = self.stage, self._score(examples, rollouts, self._demonstrations(examples, update))
-        kept, advantages = list(map(self._is_kept, groups)), list(map(self._advantages, groups))
-        useful = [keep and any(own) for keep, own in zip(kept, advantages, strict=True)]
-        metrics = self._metrics(groups) | {
+    def score(self, examples: list[int], sampled: list[list[Rollout]], seed: int | None = None) -> list[ScoredGroup]:
+        """Score each example's rollouts. With a `seed`, the stage's demonstrations are drawn and join the groups."""
+        self.check_rollouts([rollout for own in sampled for rollout in own])
+        questions = [self.context.data[index] for index in examples]
+        rng, count = random.Random(seed), 0 if seed is None else self.stage.demonstrations
+        groups = [
+            [self._unscored(question, rollout) for rollout in own + _demonstrations(question, count, rng)]
+            for question, own in zip(questions, sampled, strict=True)
+        ]
+        asked = [Group(own[0].question.row or {}, [each.reply for each in own if each.reply]) for own in groups]
+        verdicts = (verdict for group in self.scorer.score(asked) for verdict in group)
+        return [[replace(each, verdict=next(verdicts)) if each.reply else each for each in own] for own in groups]
+
+    def check_rollouts(self, rollouts: list[Rollout]) -> None:
+        if self.stage.failed_rollouts == "stop":
+            self._fail_on_rollouts(rollouts)
+
+    def with_verdicts(self, example: int, rollouts: Sequence[Rollout], verdicts: list[Verdict]) -> ScoredGroup:
+        """Rebuild a group that was scored before a checkpoint."""
+        question, pairs = self.context.data[example], zip(rollouts, verdicts, strict=True)
+        return [replace(self._unscored(question, rollout), verdict=verdict) for rollout, verdict in pairs]
+
+    def is_useful(self, group: ScoredGroup) -> bool:
+        """Return whether the group is kept, and its rewards differ by more than their penalties for length."""
+        return self._is_kept(group) and _rewards_differ(group)
+
+    def pass_rate(self, group: ScoredGroup) -> float:
+        """Return the share of the sampled replies that pass. One without a verdict does not."""
+        return statistics.fmean(self._passes(each) for each in group if not each.rollout.given)
+
+    def make_batch(self, groups: list[ScoredGroup], replaced: Sequence[ScoredGroup] = ()) -> ScoredBatch:
+        """Make a batch of the groups. The metrics also count those that were `replaced`, or they would be biased."""
+        everything = [*groups, *replaced]
+        kept = [*map(self._is_kept, groups), *(False for _ in replaced)]
+        advantages = list(map(self._advantages, everything))
+        useful = list(map(self.is_useful, everything))
+        metrics = self._metrics(everything) | {
             "varied_groups": statistics.fmean(useful),
             "dropped_groups": 1 - statistics.fmean(kept),
-            "masked": statistics.fmean(bool(self._why_masked(each)) for group in groups for each in group),
+            "masked": statistics.fmean(bool(self._why_masked(each)) for group in everything for each in group),
         }
-        shown = sorted(range(len(groups)), key=lambda place: not useful[place])[: stage.sample_groups]
-        transcripts = [
-            self._transcript(examples[place], groups[place], advantages[place], kept[place]) for place in shown
-        ]
-        return ScoredBatch(self._batch(groups), metrics, transcripts)
+        shown = sorted(range(len(groups)), key=lambda place: not useful[place])[: self.stage.sample_groups]
+        transcripts = [self._transcript(groups[place], advantages[place], kept[place]) for place in shown]
+        return ScoredBatch(self.policy_batch(groups), metrics, transcripts)
 
-    def validate(self, examples: list[int], rollouts: list[Rollout]) -> Metrics:
-        groups = self._score(examples, rollouts)
+    def validate(self, groups: list[ScoredGroup]) -> Metrics:
         passes = [[self._passes(each) for each in group if each.verdict.total is not None] for group in groups]
-        varied = statistics.fmean(any(self._advantages(group)) for group in groups)
-        metrics = {"loss": self._batch(groups).loss_on_policy} | self._metrics(groups) | {"varied_groups": varied}
+        metrics = self._metrics(groups) | {"varied_groups": statistics.fmean(map(_rewards_differ, groups))}
         for k in self.stage.pass_ks:
             if chances := [pass_at(k, len(own), sum(own)) for own in passes if len(own) >= k]:
                 metrics[f"pass@{k}"] = statistics.fmean(chances)
-        return metrics
+        return {"loss": self.policy_batch(groups).loss_on_policy(self.stage)} | metrics
 
-    def _demonstrations(self, examples: list[int], update: int) -> list[list[Rollout]] | None:
-        if not (count := self.stage.demonstrations):
-            return None
-        rng = random.Random(self.context.seed_at(update))
-        rows = [self.context.data[index].row or {} for index in examples]
-        drawn = [rng.sample(row["demonstrations"], count) for row in rows]
-        return [[Rollout(ids, [0.0] * len(ids), given=True) for ids in own] for own in drawn]
-
-    def _fail_on_rollouts(self, faults: list[str], total: int) -> NoReturn:
-        fix = "" if len(faults) == total else " With `failed_rollouts: zero` they would score 0."
+    def _fail_on_rollouts(self, rollouts: list[Rollout]) -> None:
+        if not (faults := [fault for rollout in rollouts if (fault := rollout.fault)]):
+            return
+        fix = "" if len(faults) == len(rollouts) else " With `failed_rollouts: zero` they would score 0."
         try:
-            self.save_and_fail(f"{len(faults)} of {total} rollouts failed, the first because {faults[0]}.{fix}")
+            self.save_and_fail(f"{len(faults)} of {len(rollouts)} rollouts failed, the first because {faults[0]}.{fix}")
         except StepError as error:
             if set(faults) == {NOT_FINITE}:
                 raise DivergedError(str(error)) from None
             raise
 
-    def _score(
-        self, examples: list[int], rollouts: list[Rollout], given: list[list[Rollout]] | None = None
-    ) -> list[list[ScoredRollout]]:
-        faults = [fault for rollout in rollouts if (fault := rollout.fault)]
-        if faults and (self.stage.failed_rollouts == "stop" or len(faults) == len(rollouts)):
-            self._fail_on_rollouts(faults, len(rollouts))
-        size, questions = len(rollouts) // len(examples), [self.context.data[index] for index in examples]
-        prompts = [question.sequences[0].ids for question in questions]
-        grouped = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
-        grouped = [own + more for own, more in zip(grouped, given, strict=True)] if given else grouped
-        replies = [
-            [None if rollout.fault else self._reply(prompt, rollout) for rollout in own]
-            for prompt, own in zip(prompts, grouped, strict=True)
-        ]
-        asked = [Group(each.row or {}, list(filter(None, own))) for each, own in zip(questions, replies, strict=True)]
-        verdicts = (verdict for group in self.scorer.score(asked) for verdict in group)
-        return [
-            [
-                ScoredRollout(prompt, rollout, reply, next(verdicts) if reply else Verdict({}, 0.0))
-                for rollout, reply in zip(own, said, strict=True)
-            ]
-            for prompt, own, said in zip(prompts, grouped, replies, strict=True)
-        ]
+    def _unscored(self, question: Example, rollout: Rollout) -> ScoredRollout:
+        """Read the reply, and give it the reward of a rollout that has failed."""
+        if rollout.fault or isinstance(rollout, Episode):
+            reply = rollout.reply if isinstance(rollout, Episode) and not rollout.fault else None
+        else:
+            reply = self.context.renderer.reply(question.sequences[0].ids, rollout.ids)
+        return ScoredRollout(question, rollout, reply, Verdict({}, 0.0))
 
-    def _reply(self, prompt: list[int], rollout: Rollout) -> Reply:
-        return rollout.reply if isinstance(rollout, Episode) else self.context.renderer.reply(prompt, rollout.ids)
+    def _reward(self, each: ScoredRollout) -> float | None:
+        total = each.verdict.total
+        return None if total is None else total - length_penalty(self.stage, each.rollout.longest_turn)
 
-    def _advantages(self, group: list[ScoredRollout]) -> list[float]:
-        return group_advantages([each.verdict.total for each in group], scaled=self.stage.algorithm == "grpo")
+    def _advantages(self, group: ScoredGroup) -> list[float]:
+        return group_advantages(list(map(self._reward, group)), scaled=self.stage.algorithm != "dr_grpo")
 
-    def _batch(self, groups: list[list[ScoredRollout]]) -> PolicyBatch:
+    def policy_batch(self, groups: list[ScoredGroup]) -> PolicyBatch:
         kept = list(filter(self._is_kept, groups))
         learned = [
             [
@@ -150,12 +183,11 @@ class ExperienceMaker:
             ]
             for own in kept
         ]
-        tokens = sum(len(sample.logps) for group in learned for sample in group)
-        divisor = tokens if self.stage.algorithm == "grpo" else sum(map(len, kept)) * self.stage.max_new_tokens
+        divisor = loss_divisor(self.stage, [sample for group in learned for sample in group], sum(map(len, kept)))
         sampled = ([each.sample(0) for each in own if each.reply and not each.rollout.given] for own in groups)
-        return PolicyBatch(learned, divisor, probe_samples=next(filter(None, sampled)))
+        return PolicyBatch(learned, divisor, probe_samples=next(filter(None, sampled), []))
 
-    def _is_kept(self, group: list[ScoredRollout]) -> bool:
+    def _is_kept(self, group: ScoredGroup) -> bool:
         known, stage = [each.verdict.total for each in group if each.verdict.total is not None], self.stage
         if stage.min_spread and not (known and max(known) - min(known) >= stage.min_spread - 1e-9):
             return False
@@ -174,11 +206,14 @@ class ExperienceMaker:
         deciding = [score for name, score in parts.items() if self.scorer.graders[name].decides] or [*parts.values()]
         return bool(parts) and all((score or 0) >= self.stage.validation_sampling.pass_score for score in deciding)
 
-    def _metrics(self, groups: list[list[ScoredRollout]]) -> Metrics:
+    def _metrics(self, groups: list[ScoredGroup]) -> Metrics:
         everything = [each for group in groups for each in group if not each.rollout.given]
         given = [each.verdict.total for group in groups for each in group if each.rollout.given]
         given_known = [total for total in given if total is not None]
         whole = [(each.rollout, each.reply) for each in everything if each.reply]
+        if not whole:
+            self._fail_on_rollouts([each.rollout for each in everything])
+        penalties = [length_penalty(self.stage, rollout.longest_turn) for rollout, _ in whole]
         by_reward = self._checked_means([each.verdict for each in everything if each.reply])
         known = [each.verdict.total for each in everything if each.verdict.total is not None]
         return (
@@ -193,6 +228,7 @@ class ExperienceMaker:
                 "entropy": abs(statistics.fmean(logp for rollout, _ in whole for logp in rollout.logps)),
             }
             | ({"demonstration_reward": statistics.fmean(given_known)} if given_known else {})
+            | ({"length_penalty": statistics.fmean(penalties)} if self.stage.overlong else {})
             | (by_reward if len(self.stage.rewards) > 1 else {})
         )
 
@@ -215,16 +251,14 @@ class ExperienceMaker:
             )
         return means
 
-    def _transcript(
-        self, example: int, group: list[ScoredRollout], advantages: list[float], kept: bool
-    ) -> dict[str, Any]:
+    def _transcript(self, group: ScoredGroup, advantages: list[float], kept: bool) -> dict[str, Any]:
         replies = [
-            {"text": self._text(each), "reward": each.verdict.total, "advantage": advantage}
+            {"text": self._text(each), "reward": self._reward(each), "advantage": advantage}
             | ({"masked": why} if (why := self._why_masked(each)) else {})
             | ({"demonstration": True} if each.rollout.given else {})
             for each, advantage in zip(group, advantages, strict=True)
         ]
-        row = self.context.data[example].row or {}
+        row = group[0].question.row or {}
         question = {key: row[key] for key in ("prefix", "prompt", "answer") if key in row}
         return question | {"dropped": not kept, "replies": replies}
 

@@ -1,6 +1,6 @@
 """Engines sample rollouts, and the scheduler decides when they sample, on which rank and with which weights.
 
-Weights change only while nothing is being sampled, so every reply comes from one version of them.
+Weights change only while nothing is being sampled, so each request is answered by one version of them.
 """
 
 import sys
@@ -60,34 +60,29 @@ class RolloutScheduler:
     """The scheduler syncs an engine before it samples, and runs the episodes of a stage with tools.
 
     Unless the engine is remote, each rank samples its share of the groups, and every rank gets all rollouts.
-    With `ahead`, a remote engine samples the next batch while this one is learned, so its rollouts lag by one update.
+    A remote engine can also sample ahead, while the learner trains, so that those rollouts lag by one update.
     """
 
     def __init__(
         self,
         engine: RolloutEngine,
         hooks: TrainerHooks,
-        questions_for: Callable[[int], list[Question]],
-        sampling: Sampling,
-        updates: int,
-        ahead: bool = False,
         episode_runner: EpisodeRunner | None = None,
         must_pause: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.engine, self.hooks, self.questions_for, self.sampling = engine, hooks, questions_for, sampling
-        self.updates, self.ahead, self.episode_runner, self.must_pause = updates, ahead, episode_runner, must_pause
+        self.engine, self.hooks, self.episode_runner, self.must_pause = engine, hooks, episode_runner, must_pause
         self.synced: int | None = None
         self.pending: Future[list[Rollout]] | None = None
 
-    def take(self, done: int) -> list[Rollout]:
-        """Return the rollouts of the batch that follows `done` finished updates."""
-        if not self.engine.remote:
-            return self._sample_on_ranks(self.questions_for(done), self.sampling, done)
-        rollouts = self._wait(self.pending or self._start(self.questions_for(done), self.sampling, done))
-        self.pending = None
-        self._check_versions(rollouts, range(max(0, done - self.ahead), done + 1))
-        if self.ahead and done + 1 < self.updates:
-            self.pending = self._start(self.questions_for(done + 1), self.sampling, done)
+    def sample_ahead(self, questions: list[Question], sampling: Sampling, done: int) -> None:
+        """Have a remote engine begin to sample, with the weights after `done` updates."""
+        self.pending = self._start(questions, sampling, done)
+
+    def take_ahead(self, done: int) -> list[Rollout]:
+        """Wait for the rollouts that were begun before the latest of `done` updates."""
+        assert self.pending
+        rollouts, self.pending = self._wait(self.pending), None
+        self._check_versions(rollouts, range(done - 1, done + 1))
         return rollouts
 
     def sample_now(self, questions: list[Question], sampling: Sampling, done: int) -> list[Rollout]:

@@ -120,6 +120,8 @@ class Trainer:
     def _start_fresh(self) -> None:
         if self.context.fork:
             self.learner.fork(self.context.fork)
+            if self.context.start.rows:  # Other rows than the origin's are read from their beginning.
+                self.algorithm.restore(self.context.fork, 0)
         before = self.validate() if self.context.stage.validates_at(0, self.total) else {}
         if is_first_rank():
             write_json(self.context.scratch / INITIAL_VALIDATION, before)
@@ -130,6 +132,7 @@ class Trainer:
         if is_first_rank():
             print(f"Resuming after update {self.done}.", flush=True)
         self.learner.restore(checkpoint)
+        self.algorithm.restore(checkpoint, self.done)
         # A pause may have come in the middle of that update's validation.
         if self.done < self.total and not any(name.startswith("val_") for name in self.history[-1]):
             self._validate_if_due()
@@ -218,7 +221,8 @@ class Trainer:
         self.learner.finish_save()  # The one before may be of this same update.
         if self.done and not from_first_rank((self.context.scratch / checkpoint_name(self.done)).exists()):
             metrics.sync(self.context.metrics_file)
-            self.learner.save(self.done, self.algorithm.is_healthy(self.history))
+            files = self.algorithm.checkpoint_files(self.done) if is_first_rank() else {}
+            self.learner.save(self.done, self.algorithm.is_healthy(self.history), files)
 
     def _keep_state(self) -> None:
         """Keep this update's checkpoint if a later stage forks from it."""

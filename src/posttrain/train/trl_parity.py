@@ -21,7 +21,7 @@ from posttrain.model.load import Model, load_model, mixed_precision
 from posttrain.recipe.stages import Dpo, Grpo
 from posttrain.train.algorithms.dpo import dpo_parts
 from posttrain.train.algorithms.sft import sft_parts
-from posttrain.train.policy_loss import PolicyBatch, Sample, policy_parts
+from posttrain.train.policy_loss import PolicyBatch, Sample, loss_divisor, policy_parts
 from posttrain.utils.errors import StepError
 
 PROMPT = [5, 6, 7, 8]
@@ -56,8 +56,8 @@ def padded_batch() -> tuple[Tensor, ...]:
 def policy_batch(model: Model, stage: Grpo) -> PolicyBatch:
     """Return the sequences as one group that this model has sampled."""
     logps = [each.tolist() for each in token_logps(model, SEQUENCES, stage.temperature)]
-    divisor = sum(map(len, logps)) if stage.algorithm == "grpo" else len(logps) * stage.max_new_tokens
-    return PolicyBatch([list(map(Sample.of, SEQUENCES, ADVANTAGES, logps))], divisor)
+    samples = list(map(Sample.of, SEQUENCES, ADVANTAGES, logps))
+    return PolicyBatch([samples], loss_divisor(stage, samples, len(samples)))
 
 
 class TrlGradients:
@@ -93,9 +93,11 @@ class TrlGradients:
 
     def grpo(self, stage: Grpo, batch: PolicyBatch) -> Gradient:
         """Return GRPO's gradient, with the batch's log-probs as those of the old policy and of the reference."""
-        options: dict[str, Any] = {"loss_type": "dapo" if stage.algorithm == "grpo" else "dr_grpo"}
+        options: dict[str, Any] = {"loss_type": {"grpo": "dapo", "gspo": "grpo"}.get(stage.algorithm, stage.algorithm)}
+        options |= {"importance_sampling_level": "sequence" if stage.algorithm == "gspo" else "token"}
         options |= {"max_completion_length": stage.max_new_tokens, "temperature": stage.temperature}
-        options |= {"epsilon": stage.clip_low, "epsilon_high": stage.clip_high}
+        low, high = stage.clip_range
+        options |= {"epsilon": 1 - low, "epsilon_high": high if stage.algorithm == "cispo" else high - 1}
         trainer = self._trainer(trl.GRPOTrainer, trl.GRPOConfig, {"prompt": "a"}, options, reward_funcs=len)
         trainer.current_gradient_accumulation_steps, trainer.beta = 1, stage.kl
         trainer.args.use_bias_correction_kl = False

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from posttrain.data.prefix_files import unchanged_files
-from posttrain.recipe.stages import Stage, read_stage
+from posttrain.recipe.generate import read_data_stage
+from posttrain.recipe.stages import DataStage, Stage, read_stage
 from posttrain.sizing.dims import LoadOptions
 from posttrain.store.checkpoints import MODELS_FOLDER, STATES_FOLDER, checkpoint_name, kept_model
 from posttrain.store.kinds import StepKind
@@ -79,6 +80,11 @@ class Context:
     @property
     def stage(self) -> Stage:
         return read_stage(self.settings["stage"])
+
+    @property
+    def data_stage(self) -> DataStage:
+        """Return the settings of a stage that reads rows, but may not train."""
+        return read_data_stage(self.settings["stage"])
 
     def progress(self, done: int, total: int | None, note: str = "") -> None:
         """Report progress. A Slurm job takes a step that stops reporting for hung."""

@@ -290,17 +290,10 @@ def test_the_shipped_filters_drop_other_names_and_what_no_reward_can_score():
     rows = [{"messages": [user("Q"), assistant(reply)]} for reply in named + ordinary]
     kept, _ = sift(rows, where=stages["sft"].data[0].where)
     assert [row["messages"][1]["content"] for row in kept] == ordinary
-    ids = ["punctuation:no_comma", "detectable_format:number_paragraphs", "copy:copy", "keywords:palindrome"]
-    truths = [
-        ("math", "4"),
-        ("code", "[]"),
-        *(("ifeval", repr([{"instruction_id": [id], "kwargs": [None]}])) for id in ids),
-    ]
-    rows = [
-        {"prompt": f"user: {i}", "dataset": [name], "ground_truth": [truth]} for i, (name, truth) in enumerate(truths)
-    ]
+    sets = ["math", "general-quality", "ifeval", "code", "code_stdio", "general-quality_ref"]
+    rows = [{"prompt": f"user: {name}", "dataset": [name], "ground_truth": ["4"]} for name in sets]
     kept, _ = sift(rows, "prompts", where=stages["grpo"].data[0].where)
-    assert [row["prompt"] for row in kept] == [[user("0")], [user("2")], [user("3")]]
+    assert [row["prompt"] for row in kept] == [[user(name)] for name in ("math", "ifeval", "code", "code_stdio")]
 
 
 TEMPLATE = "Solve the following problem step by step and put the final answer in a box at the end. "

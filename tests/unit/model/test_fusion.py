@@ -149,6 +149,6 @@ def test_the_head_in_bf16_keeps_the_small_gradient_of_a_likely_target(monkeypatc
     hidden, weights = torch.eye(16).requires_grad_(), torch.linspace(0.5, 2, 16)
     exact = weights @ layer(hidden).log_softmax(1).diag()
     with computing_in(torch.bfloat16):
-        scores = head.score_hidden(layer, hidden, targets, 1, weights if weighted else None, 0)
+        scores = head.score_whole(layer, hidden, targets, 1, weights if weighted else None, 0)
         found = torch.autograd.grad(scores.total if weighted else weights @ scores.logps, [hidden, layer.weight])
     torch.testing.assert_close(found, torch.autograd.grad(exact, [hidden, layer.weight]), atol=0, rtol=0.02)

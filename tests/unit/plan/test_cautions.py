@@ -90,10 +90,10 @@ def test_plan_says_that_an_unknown_model_s_fit_is_unchecked(project):
 
 
 def test_plan_warns_of_weeks_and_of_more_hours_than_the_cap(project):
-    assert "would take" not in plan(project, "9b", "site.max_gpu_hours=900")
-    warnings = plan(project, "9b", "grpo={backend: trl, steps: 2000}", "site.max_gpu_hours=900")
+    assert "would take" not in plan(project, "9b", "site.max_gpu_hours=1600")
+    warnings = plan(project, "9b", "grpo={backend: trl, steps: 240}", "site.max_gpu_hours=1600")
     assert "grpo would take about 39 days on 16 devices. `engine: vllm` samples faster" in warnings
-    assert "GPU-hours, and max_gpu_hours is 900" in warnings
+    assert "GPU-hours, and max_gpu_hours is 1600" in warnings
 
 
 def test_plan_warns_of_devices_that_get_no_prompt(project):

@@ -256,7 +256,8 @@ def test_language_constraints_get_one_verdict():
         ("math", {"answer": "concave up on $(0, 1)$"}, "not a number"),
         ("choice", {"answer": "x^2 + C"}, "not a letter"),
         ("choice", {"answer": "42"}, "not a letter"),
-        ("ifeval", asking("keywords:palindrome"), "not one of IFEval's"),
+        ("ifeval", asking("keywords:anagram"), "not one of IFEval's"),
+        ("ifeval", asking("keywords:word_once"), "lacks keyword"),
         ("ifeval", asking("length_constraints:number_words", relation="at least"), "needs valid kwargs"),
         ("ifeval", rlvr("validate_nothing"), "not one of the RLVR"),
         ("ifeval", rlvr("verify_bullet_points"), "lacks n"),
@@ -278,7 +279,7 @@ def test_one_mixed_set_is_routed_by_row_and_weighted():
     assert totals(scorer_for("math", "exact"), ["4.0", "4"], answer="4", reward="exact") == [0, 1]
     assert totals(scorer_for("math", "choice"), ["The answer is C.", "C. Paris"], answer="C") == [1, 1]
     assert totals(scorer_for("math", "exact"), ["Yes", "sey"], answer="yes") == [1, 0]
-    unknown = {"answer": "4", **asking("keywords:palindrome")}
+    unknown = {"answer": "4", **asking("keywords:anagram")}
     for row in ({}, unknown, {"answer": "4", "reward": "math,judge"}, {"ground_truth": ["4"], "dataset": ["code"]}):
         with pytest.raises(RowError):
             totals(scorer, ["4"], **row)

@@ -204,11 +204,14 @@ def test_the_gradient_falls_on_sampled_tokens_alone(tmp_path, base, renderer):
     job = replace(job, episode_runner=EpisodeRunner(toolbox_of("calculator"), renderer, 4, None, False))
     algorithm = make_trainer(job, base).algorithm
     # The prompts leave out the long offer of tools, which changes nothing here.
-    questions = [Question(ids, row | {"tools": [toy.CALCULATOR]}) for ids, row in algorithm.questions([0], 3)]
+    questions = [
+        Question(job.data[0].sequences[0].ids, job.data[0].row | {"tools": [toy.CALCULATOR]}) for _ in range(3)
+    ]
     scripts = [[SUM, "5"], [SUM, call("absent"), "6"], ["7"]]
     sample = scripted(renderer, scripts, lambda prompt, ids: logps(prompt + ids)[-len(ids) :].tolist())
     with torch.no_grad():
-        batch = algorithm.experience.make_batch([0], job.episode_runner.run(questions, algorithm.sampling, sample))
+        episodes = job.episode_runner.run(questions, algorithm.sampling, sample)
+    batch = algorithm.experience.make_batch(algorithm.experience.score([0], [episodes]))
     (samples,) = batch.policy.groups
     said = [renderer.encoder.encode("".join(turn + renderer.turn_end for turn in script)) for script in scripts]
     assert list(map(learned, samples)) == said
@@ -219,7 +222,7 @@ def test_the_gradient_falls_on_sampled_tokens_alone(tmp_path, base, renderer):
         -each.advantages[0] * logps(each.sequence.ids)[torch.tensor(each.sequence.mask[1:])].sum() for each in samples
     ]
     loss = sum(own) / sum(map(len, said))
-    expected = gradient(model, [{"loss": loss - loss.detach() + batch.policy.loss_on_policy}])
+    expected = gradient(model, [{"loss": loss - loss.detach() + batch.policy.loss_on_policy(job.stage)}])
     parts = list(policy_parts(ModelRunner(model, Layout(2048)), batch.policy, job.stage))
     assert_same_gradient(gradient(model, parts), expected)
     assert sum(part["gap"] for part in parts) / sum(part["tokens"] for part in parts) < 1e-5

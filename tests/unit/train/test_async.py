@@ -7,7 +7,10 @@ import pytest
 from posttrain.data import toy
 from posttrain.distributed.visible import env_with_devices, visible_devices
 from posttrain.inference.rollout import Rollout, Sampling
+from posttrain.rewards.scorer import Scorer
 from posttrain.tools.episodes import Question
+from posttrain.train.collector import GroupCollector
+from posttrain.train.experience import ExperienceMaker
 from posttrain.train.rollouts import RolloutScheduler
 from posttrain.train.verl.cluster import map_devices
 from posttrain.utils.errors import StepError
@@ -35,16 +38,19 @@ class HeldSamplers:
     def generate(self, prompts, sampling, hooks):
         assert not self.flying
         self.flying += 1
-        self.events.append(f"start {prompts[0][0]}")
+        self.events.append("validate" if sampling is SAMPLING else "start")
         assert self.waited_for.acquire(timeout=10)
         self.flying -= 1
-        return [Rollout(prompt, [0.0], version=self.version) for prompt in prompts]
+        return [Rollout([self.version or 0], [0.0], version=self.version) for _ in prompts]
 
     def pause_if_asked(self):
         self.waited_for.release()
 
-    def pipeline(self, ahead):
-        return RolloutScheduler(self, self, lambda done: [Question([done], {})], SAMPLING, 4, ahead)
+    def collector(self, folder, base, ahead):
+        settings = {"backend": "verl", "asynchronous": ahead, "steps": 4, "batch_size": 1, "group_size": 2}
+        job = make_job(folder, base, toy.rows("grpo")[:4], "grpo", **settings)
+        experience = ExperienceMaker(job, job.stage, Scorer(job.stage.rewards), None)
+        return GroupCollector(experience, RolloutScheduler(self, self), Sampling([0], 4, 1))
 
 
 @pytest.fixture(autouse=True)
@@ -54,35 +60,36 @@ def quick_ticks(monkeypatch):
 
 @pytest.mark.parametrize("start", [0, 1], ids=["fresh", "resumed"])
 @pytest.mark.parametrize("ahead", [False, True])
-def test_nothing_is_sampled_before_the_first_sync_and_the_lag_is_at_most_one(ahead, start):
+def test_nothing_is_sampled_before_the_first_sync_and_the_lag_is_at_most_one(base, tmp_path, ahead, start):
     samplers = HeldSamplers()
-    pipeline, lags = samplers.pipeline(ahead), []
+    collector, lags = samplers.collector(tmp_path, base, ahead), []
     for done in range(start, 4):
-        (rollout,) = pipeline.take(done)
-        assert rollout.ids == [done]
-        assert bool(pipeline.pending and not pipeline.pending.done()) == (ahead and done < 3)
-        lags.append(done - rollout.version)
-    assert samplers.events[:2] == [f"sync {start}", f"start {start}"]
+        batch, pending = collector.take(done), collector.scheduler.pending
+        prompt = collector.context.data[collector.batches[done][0]].sequences[0].ids
+        assert batch.policy.samples[0].sequence.ids == [*prompt, done - batch.metrics["lag"]]
+        assert bool(pending and not pending.done()) == (ahead and done < 3)
+        lags.append(batch.metrics["lag"])
+    assert samplers.events[:2] == [f"sync {start}", "start"]
     assert lags == [0] + (3 - start) * [int(ahead)]
 
 
-def test_rollouts_in_flight_are_drained_before_validation_and_kept():
+def test_rollouts_in_flight_are_drained_before_validation_and_kept(base, tmp_path):
     samplers = HeldSamplers()
-    pipeline = samplers.pipeline(ahead=True)
-    pipeline.take(0)
-    assert pipeline.sample_now([Question([99], {})], SAMPLING, done=1)[0].version == 1
-    assert pipeline.take(1) == [Rollout([1], [0.0], version=0)]
+    collector = samplers.collector(tmp_path, base, ahead=True)
+    collector.take(0)
+    assert collector.scheduler.sample_now([Question([99], {})], SAMPLING, done=1)[0].version == 1
+    assert collector.take(1).policy.samples[0].sequence.ids[-1] == 0
     samplers.waited_for.release()
-    pipeline.pending.result()
-    assert samplers.events == ["sync 0", "start 0", "start 1", "sync 1", "start 99", "start 2"]
+    collector.scheduler.pending.result()
+    assert samplers.events == ["sync 0", "start", "start", "sync 1", "validate", "start"]
 
 
 @pytest.mark.parametrize(("deaf_from", "origin"), [(0, "never got the weights"), (1, "the weights of update 0")])
-def test_a_server_that_a_sync_did_not_reach_stops_the_stage(deaf_from, origin):
-    pipeline = HeldSamplers(deaf_from).pipeline(ahead=True)
+def test_a_server_that_a_sync_did_not_reach_stops_the_stage(base, tmp_path, deaf_from, origin):
+    collector = HeldSamplers(deaf_from).collector(tmp_path, base, ahead=True)
     with pytest.raises(StepError, match=origin):
         for done in range(3):
-            pipeline.take(done)
+            collector.take(done)
 
 
 @pytest.mark.parametrize("more", [{}, {"lora": True, "kl": 0.1, "updates": 2, "algorithm": "dr_grpo"}])

@@ -82,10 +82,12 @@ def test_simpo_equals_trl_however_the_batch_is_split(model, budget, monkeypatch)
 
 
 @BUDGETS
-@pytest.mark.parametrize("algorithm", ["grpo", "dr_grpo"])
+@pytest.mark.parametrize("algorithm", ["grpo", "dr_grpo", "gspo", "cispo"])
 @pytest.mark.parametrize("later", [False, True], ids=["first update", "clipped, with KL"])
 def test_grpo_equals_trl_however_the_batch_is_split(model, base, stock, budget, algorithm, later):
     settings = {"updates": 2, "clip_low": 0.1, "clip_high": 0.28, "kl": 0.3} if later else {}
+    # TRL's CISPO has no lower clip, and a whole reply's ratio moves less than a token's.
+    settings |= {"cispo": {"clip_low": 1}, "gspo": {"clip_low": 0.01, "clip_high": 0.01}}.get(algorithm, {})
     settings |= {"algorithm": algorithm, "temperature": 0.7, "max_new_tokens": 16}
     stage = Grpo(kind="grpo", data=DATA, rewards=["math"], **settings)
     batch = policy_batch(model, stage)

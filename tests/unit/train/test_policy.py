@@ -6,13 +6,14 @@ from itertools import combinations
 
 import pytest
 import torch
+from trl.rewards import get_soft_overlong_punishment
 
 from posttrain.chat.render import TokenSequence
 from posttrain.inference.rollout import Rollout
 from posttrain.model.forward import ModelRunner, token_logps
 from posttrain.model.load import load_model
 from posttrain.recipe.stages import Grpo
-from posttrain.train.experience import pass_at
+from posttrain.train.experience import length_penalty, pass_at
 from posttrain.train.learner import accumulate
 from posttrain.train.policy_loss import (
     PolicyBatch,
@@ -50,7 +51,7 @@ class Bench:
         sizes = {"batch_size": len(groups), "group_size": len(groups[0]), "rewards": [str(folder / "reward.py")]}
         self.job = make_job(folder, base, rows, "grpo", max_new_tokens=5, **sizes | settings)
         self.trainer, self.examples = make_trainer(self.job, base), list(range(len(groups)))
-        prompts = [question.ids for question in self.trainer.algorithm.questions(self.examples, len(groups[0]))]
+        prompts = [self.job.data[example].sequences[0].ids for example in self.examples for _ in groups[0]]
         self.rollouts = list(map(self._rollout, prompts, (text for group in groups for text in group)))
 
     def _rollout(self, prompt, text):
@@ -59,8 +60,13 @@ class Bench:
         ids = [id for letter in text for id in (renderer.stop_ids[:1] if letter == "." else renderer.plain(letter))]
         return Rollout(ids, token_logps(self.trainer.learner.model, [TokenSequence.of(prompt, ids)])[0].tolist())
 
+    def scored(self):
+        size = len(self.rollouts) // len(self.examples)
+        groups = [self.rollouts[start : start + size] for start in range(0, len(self.rollouts), size)]
+        return self.trainer.algorithm.experience.score(self.examples, groups, seed=0)
+
     def judge(self):
-        return self.trainer.algorithm.experience.make_batch(self.examples, self.rollouts)
+        return self.trainer.algorithm.experience.make_batch(self.scored())
 
     def parts(self):
         return policy_parts(self.trainer.learner.forward, self.judge().policy, self.job.stage)
@@ -79,6 +85,8 @@ class Bench:
         # Rewards 0.8, 0.2, 0.2 and 0 have mean 0.3 and deviation 0.34641. All eight replies have 19 tokens.
         ("grpo", [1.44296, -0.28859, -0.28859, -0.86578], -(2 * 1.44296 - 5 * 0.28859 - 4 * 0.86578) / 19),
         ("dr_grpo", [0.5, -0.1, -0.1, -0.3], -(2 * 0.5 - 5 * 0.1 - 4 * 0.3) / (8 * 5)),
+        # Each reply counts once, and a group's advantages add up to 0.
+        ("gspo", [1.44296, -0.28859, -0.28859, -0.86578], 0),
     ],
 )
 def test_advantages_and_loss_match_the_worked_example(base, tmp_path, backend, algorithm, gains, loss):
@@ -86,9 +94,7 @@ def test_advantages_and_loss_match_the_worked_example(base, tmp_path, backend, a
     varied, level = bench.judge().policy.groups
     assert [sample.advantages[0] for sample in varied + level] == pytest.approx(gains + 4 * [0], abs=1e-5)
     assert bench.metrics()["loss"] == pytest.approx(loss, abs=1e-5)
-    assert bench.trainer.algorithm.experience.validate(bench.examples, bench.rollouts)["loss"] == pytest.approx(
-        loss, abs=1e-5
-    )
+    assert bench.trainer.algorithm.experience.validate(bench.scored())["loss"] == pytest.approx(loss, abs=1e-5)
 
 
 def test_the_clip_the_correction_and_the_kl_term_match_the_worked_example():
@@ -103,6 +109,40 @@ def test_the_clip_the_correction_and_the_kl_term_match_the_worked_example():
     assert token_losses(stage, old, old, gains, sampled, None)[0].tolist() == pytest.approx([-1, -0.5, -1.25, 2, 1])
     kl = token_losses(stage, old, old, 0 * gains, None, old + math.log(2))[0]
     assert kl.tolist() == pytest.approx(5 * [0.1 * (2 - math.log(2) - 1)])
+
+
+def test_gspo_clips_whole_replies_by_their_mean_log_ratio():
+    stage, old = stage_with(algorithm="gspo", clip_low=0.1, clip_high=0.1), torch.zeros(4)
+    # The first reply's ratio is the root of 4 * 0.27, and the second's that of 1.2 * 1.2.
+    logps = torch.tensor([4, 0.27, 1.2, 1.2]).log().requires_grad_()
+    losses, bound, _ = token_losses(stage, logps, old, torch.ones(4), None, None, [2, 2])
+    assert losses.tolist() == pytest.approx([-(1.08**0.5), -(1.08**0.5), -1.1, -1.1])
+    assert torch.autograd.grad(losses.sum(), logps)[0].tolist() == pytest.approx(2 * [-(1.08**0.5)] + [0, 0])
+    assert bound.tolist() == [False, False, True, True]
+
+
+def test_cispo_clips_a_token_s_weight_and_keeps_its_gradient():
+    ratios, gains = torch.tensor([9, 2, 0.01, 9]), torch.tensor([1.0, 1, 1, -1])
+    logps = (ratios.log() - 3).requires_grad_()
+    losses, *_ = token_losses(stage_with(algorithm="cispo"), logps, torch.full([4], -3.0), gains, None, None)
+    weights = torch.tensor([-5, -2, -0.01, 5])
+    torch.testing.assert_close((losses, *torch.autograd.grad(losses.sum(), logps)), (weights * logps, weights))
+
+
+def test_a_clip_has_its_algorithm_s_default_and_written_out_it_changes_no_key():
+    assert stage_with(algorithm="gspo").clip_range == pytest.approx((0.9997, 1.0004))
+    assert stage_with(algorithm="gspo", clip_low=0.2).clip_range[0] == pytest.approx(0.8)
+    assert stage_with(clip_low=0.2, clip_high=0.2) == stage_with()
+
+
+def test_the_length_penalty_is_trl_s_and_lowers_the_reward_that_is_learned_from(base, tmp_path):
+    stage, theirs = stage_with(max_new_tokens=20, overlong={"tokens": 8}), get_soft_overlong_punishment(20, 8)
+    assert [-length_penalty(stage, n) for n in range(1, 21)] == pytest.approx(theirs([n * [0] for n in range(1, 21)]))
+    settings = {"algorithm": "dr_grpo", "overlong": {"tokens": 2, "penalty": 0.4}}
+    bench = Bench(tmp_path, base, [["5.", "51.", "511.", "51111"]], **settings)
+    assert [each.advantages[0] for each in bench.judge().policy.samples] == pytest.approx([0.15, 0.15, -0.05, -0.25])
+    assert (bench.metrics()["reward"], bench.metrics()["length_penalty"]) == pytest.approx((0.5, 0.15))
+    assert not bench.trainer.algorithm.experience.is_useful(bench.scored()[0])
 
 
 @BACKENDS
@@ -210,7 +250,7 @@ def test_pass_at_k_is_the_mean_over_every_draw():
 def test_validation_has_its_own_sampling_and_leaves_out_replies_without_a_verdict(base, tmp_path):
     groups = [["8.", "1.", "1.", "1."], ["1.", "6.", "9.", "6."]]
     bench = Bench(tmp_path, base, groups, validation_sampling={"pass_score": 0.6, "top_p": 0.01, "samples": 4})
-    metrics = bench.trainer.algorithm.experience.validate(bench.examples, bench.rollouts)
+    metrics = bench.trainer.algorithm.experience.validate(bench.scored())
     expected = [(1 / 4 + 2 / 3) / 2, (1 / 2 + 1) / 2, 1]
     assert [metrics[f"pass@{k}"] for k in (1, 2, 4)] == pytest.approx(expected) and metrics["no_verdict"] == 1
 

@@ -24,28 +24,8 @@ from posttrain.utils.errors import InputError, PausedError
 from posttrain.worker.context import Context
 from support.files import flip_a_bit, read_rows
 from support.messages import user
-from support.metrics import TIMINGS
 from support.tensors import same_weights, weights
-from support.training import make_job, make_trainer, sample, train
-
-
-class Killed(Exception):
-    pass
-
-
-def killed_at(last):
-    def progress(step, *_):
-        if step == last:
-            raise Killed
-
-    return progress
-
-
-def curve(folder):
-    return [
-        {key: value for key, value in line.items() if key not in TIMINGS}
-        for line in read_rows(folder / "out/metrics.jsonl")
-    ]
+from support.training import Killed, curve, killed_at, make_job, make_trainer, sample, train
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2, "dropout": 0.1}], ids=["full", "lora"])
@@ -230,7 +210,7 @@ def test_dpo_s_reference_is_as_deterministic_as_its_training(llama, tmp_path, mo
     monkeypatch.setattr(os, "environ", dict(os.environ))
     job = make_job(tmp_path, llama, toy.rows("dpo")[:1], "dpo", trl={"full_determinism": True})
     try:
-        dpo.write_reference(ModelRunner(load_model(llama)), job, tmp_path)
+        dpo.write_reference(ModelRunner(load_model(llama)), algorithm_for(job), tmp_path)
         assert torch.are_deterministic_algorithms_enabled()
     finally:
         torch.use_deterministic_algorithms(False)
@@ -240,7 +220,7 @@ def test_dpo_s_reference_and_its_training_report_a_region_that_does_not_compile(
     warnings = []
     job = replace(make_job(tmp_path, llama, toy.rows("dpo")[:1], "dpo"), warn=warnings.append)
     with fusion.compiled_by(lambda function: None):
-        dpo.write_reference(ModelRunner(load_model(llama)), job, tmp_path)
+        dpo.write_reference(ModelRunner(load_model(llama)), algorithm_for(job), tmp_path)
         assert [each.split()[2] for each in warnings] == ["softmax"]
         make_trainer(job, llama).update()
     assert [each.split()[2] for each in warnings] == ["softmax", "softmax_gradient"]

@@ -7,13 +7,13 @@ same name in `train/algorithms`.
 
 from typing import Any
 
-from posttrain.recipe.stages.base import CONTINUED, BaseStage, Stage
+from posttrain.recipe.stages.base import CONTINUED, BaseStage, DataStage, Stage
 from posttrain.recipe.stages.dpo import Dpo
 from posttrain.recipe.stages.grpo import Grpo
 from posttrain.recipe.stages.sft import Sft
 from posttrain.utils.imports import submodules
 
-__all__ = ["CONTINUED", "STAGE_KINDS", "BaseStage", "Dpo", "Grpo", "Sft", "Stage", "read_stage"]
+__all__ = ["CONTINUED", "STAGE_KINDS", "BaseStage", "DataStage", "Dpo", "Grpo", "Sft", "Stage", "read_stage"]
 
 STAGE_KINDS: dict[str, type[Stage]] = {
     name: module.KIND for name, module in submodules(__name__).items() if hasattr(module, "KIND")

@@ -27,7 +27,8 @@ from posttrain.recipe.metric_checks import validate_check
 from posttrain.recipe.paths import CodePath
 from posttrain.recipe.rewards import FUNCTION, Reward, Tool, judge_devices
 from posttrain.recipe.source import Sources
-from posttrain.recipe.stages.options import Lora, Megatron, Resources, TrlOptions, VerlOptions
+from posttrain.recipe.stages.options import Lora, Megatron, Resources, Teacher, TrlOptions, VerlOptions
+from posttrain.utils.errors import suggest
 
 DEFAULT_MAX_LENGTH = 4096
 ROUTER_LOSS = 0.001
@@ -39,6 +40,7 @@ TRAINING_MFU = 0.4
 DECODING_MFU = {"vllm": 0.08, "transformers": 0.01}
 FROZEN = "frozen/"
 """The name of the input that holds a frozen model starts with this."""
+FROZEN_ADAPTER = "frozen-adapter/"
 CONTINUED = "continued"
 """A fork has this schedule unless it names another."""
 Schedule = Literal["linear", "cosine", "constant", "continued"]
@@ -71,42 +73,27 @@ class Rollouts:
     by_group: bool
     """This says whether a group's replies are sampled over one copy of the prompt's keys and values."""
     asynchronous: bool
+    segments: int
+    """A reply is sampled in up to this many pieces, so as many batches of replies can be under way."""
     verl: VerlOptions
 
 
 class BaseStage(Settings):
     kind: str
-    """The kind of stage. By default it is the stage's name, or `merge` if there is an `of`. A stage named `tools` or
-    `safety` is `grpo` if it has `rewards` or `tools`, and otherwise `sft`."""
+    """The kind of stage. By default it is the stage's name, `merge` if there is an `of`, or `distill` if there is a
+    `teacher`. A stage named `tools` or `safety` is `grpo` if it has `rewards` or `tools`, and otherwise `sft`."""
     parent: Text | None = Field(default=None, alias="from")
     """The starting model: an earlier stage, `base`, or `STAGE@N` for a fork. By default it is the stage before."""
     sweep: dict[Text, Annotated[list[Any], Field(min_length=2)]] = Field(default_factory=dict)
     """This maps keys of the stage to the values to try. Each combination is one trial."""
 
 
-class Stage(BaseStage):
-    """A stage holds its training settings, and declares how it is planned, run and reported."""
+class DataStage(BaseStage):
+    """A stage of this kind reads rows, which its `prepare` step checks and tokenises."""
 
-    revision: ClassVar[int]
-    """The revision is part of the training's key. Raise it when a fix changes what the kind computes."""
-    default_rate: ClassVar[float]
-    max_validation_rows: ClassVar[int] = 256
-    chosen_by: ClassVar[str]
-    """A sweep chooses by this metric, unless the recipe has validation tasks."""
-    metric_keys: ClassVar[set[str]] = {"trl"}
-    """These keys change what `chosen_by` measures, so a sweep over them needs validation tasks."""
-    curves: ClassVar[tuple[str, ...]]
-    """The report draws these metrics."""
-    correction: ClassVar[str | None] = None
-    """`plan` quotes this to say what was wrong before the present revision."""
     row_tokens: ClassVar[int] = 1000
     """Estimates assume this many tokens in a row until the data is prepared. Dolci's conversations have about 850."""
-    max_row_factor: ClassVar[float] = MAX_ROW_FACTOR
-    """One row of a forward pass may hold this many times `max_length` tokens."""
 
-    inherit: bool = True
-    """If true, a fork inherits the settings that it leaves out from the stage that it continues, apart from `sweep`,
-    `checks` and the keys that keep checkpoints."""
     data: Sources
     """The training data, as one source or a list. A bare string is a `path`."""
     max_length: Count | None = None
@@ -122,6 +109,103 @@ class Stage(BaseStage):
     """If true, a row is removed if it equals an earlier row of the stage after normalisation."""
     decontaminate: bool | list[Text] = True
     """Rows that hold a question of an evaluation task are removed. A list limits this to the tasks named."""
+
+    @model_validator(mode="after")
+    def _names_known_teachers(self) -> Self:
+        names = [teacher.label for teacher in self.teachers]
+        for named in (source.teacher for source in self.data if source.teacher not in (None, *names)):
+            hint = suggest(str(named), names) if names else "Only a `distill` stage has any."
+            raise ValueError(f"data: there is no teacher '{named}'. {hint}")
+        return self
+
+    @model_validator(mode="after")
+    def _documents_are_for_sft(self) -> Self:
+        if self.rows != "sft" and any(source.documents for source in self.data):
+            raise ValueError("`documents` give examples for SFT only")
+        for length in (length for source in self.data for length in source.lengths or []):
+            if length > self.length_limit(None):
+                raise ValueError(f"documents: a length of {length} is above max_length ({self.length_limit(None)})")
+        return self
+
+    @property
+    def has_prefixes(self) -> bool:
+        return any(source.prefixes for source in self.data)
+
+    @property
+    def rows(self) -> RowKind:
+        return "sft"
+
+    @property
+    def graders(self) -> list[Reward]:
+        """Return the rewards that score the replies that the stage samples."""
+        return []
+
+    @property
+    def judge_devices(self) -> int:
+        return judge_devices(self.graders)
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        """Return the tools that the model may call in the replies that the stage samples."""
+        return []
+
+    @property
+    def opens_thinking(self) -> bool:
+        """Return whether the stage's prompts end in an open think block."""
+        return False
+
+    @property
+    def teachers(self) -> list[Teacher]:
+        """Return the frozen models whose whole distributions the stage learns. Each row has one of them."""
+        return []
+
+    @property
+    def rollouts(self) -> Rollouts | None:
+        """Return the replies that the stage samples while it trains, or None if it learns from stored rows."""
+        return None
+
+    @property
+    def reserved_tokens(self) -> int:
+        """Return the tokens of `max_length` that the data must leave free for a sampled reply."""
+        return 0
+
+    def length_limit(self, context: int | None) -> int:
+        return self.max_length or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
+
+    def length_error(self, context: int | None) -> str | None:
+        """Return why no example could fit a model with this context length, or None."""
+        limit = self.length_limit(context)
+        if context and limit > context:
+            return f"max_length is {limit}, but the model's context is {context} tokens. Lower max_length."
+        if self.reserved_tokens >= limit:
+            return f"max_new_tokens ({self.reserved_tokens}) leaves no room for a prompt within max_length ({limit})."
+        return None
+
+    def validation_rows(self, total: int) -> int:
+        return 0
+
+
+class Stage(DataStage):
+    """A stage holds its training settings, and declares how it is planned, run and reported."""
+
+    revision: ClassVar[int]
+    """The revision is part of the training's key. Raise it when a fix changes what the kind computes."""
+    default_rate: ClassVar[float]
+    max_validation_rows: ClassVar[int] = 256
+    chosen_by: ClassVar[str]
+    """A sweep chooses by this metric, unless the recipe has validation tasks."""
+    metric_keys: ClassVar[set[str]] = {"trl"}
+    """These keys change what `chosen_by` measures, so a sweep over them needs validation tasks."""
+    curves: ClassVar[tuple[str, ...]]
+    """The report draws these metrics."""
+    correction: ClassVar[str | None] = None
+    """`plan` quotes this to say what was wrong before the present revision."""
+    max_row_factor: ClassVar[float] = MAX_ROW_FACTOR
+    """One row of a forward pass may hold this many times `max_length` tokens."""
+
+    inherit: bool = True
+    """If true, a fork inherits the settings that it leaves out from the stage that it continues, apart from `sweep`,
+    `checks` and the keys that keep checkpoints."""
     validation: Whole | None = None
     """The number of rows set aside for validation. By default it is one in twenty, up to the kind's limit. Rows with
     the same question stay on one side, whatever their system prompt, spacing and letter case."""
@@ -231,55 +315,14 @@ class Stage(BaseStage):
                 raise ValueError(f"evaluate_checkpoints: update {update} is not one that keep_every keeps")
         return self
 
-    @model_validator(mode="after")
-    def _documents_are_for_sft(self) -> Self:
-        if self.rows != "sft" and any(source.documents for source in self.data):
-            raise ValueError("`documents` give examples for SFT only")
-        for length in (length for source in self.data for length in source.lengths or []):
-            if length > self.length_limit(None):
-                raise ValueError(f"documents: a length of {length} is above max_length ({self.length_limit(None)})")
-        return self
-
-    @property
-    def has_prefixes(self) -> bool:
-        return any(source.prefixes for source in self.data)
-
-    @property
-    def rows(self) -> RowKind:
-        return "sft"
-
-    @property
-    def graders(self) -> list[Reward]:
-        """Return the rewards that score the replies that the stage samples."""
-        return []
-
-    @property
-    def judge_devices(self) -> int:
-        return judge_devices(self.graders)
-
-    @property
-    def offered_tools(self) -> list[Tool]:
-        """Return the tools that the model may call in the replies that the stage samples."""
-        return []
-
-    @property
-    def opens_thinking(self) -> bool:
-        """Return whether the stage's prompts end in an open think block."""
-        return False
-
     @property
     def frozen_models(self) -> dict[str, str | None]:
-        """Return the models that the loss runs but does not train, by name: a Hub id, a folder, or None for the parent.
+        """Return the models that the loss runs but does not train, by name.
 
-        `plan` fetches each, keys the training by its content and counts its memory and time. The algorithm is given
-        each under the same name.
+        Each is a Hub id, a folder, an earlier stage, or None for the parent. `plan` fetches each, keys the training by
+        its content and counts its memory and time. The algorithm is given each under the same name.
         """
         return {}
-
-    @property
-    def rollouts(self) -> Rollouts | None:
-        """Return the replies that the stage samples while it trains, or None if it learns from stored rows."""
-        return None
 
     @property
     def preliminary_steps(self) -> dict[str, set[str]]:
@@ -350,23 +393,6 @@ class Stage(BaseStage):
     @property
     def rate(self) -> float:
         return self.learning_rate or self.default_rate * (10 if self.lora else 1)
-
-    @property
-    def reserved_tokens(self) -> int:
-        """Return the tokens of `max_length` that the data must leave free for a sampled reply."""
-        return 0
-
-    def length_limit(self, context: int | None) -> int:
-        return self.max_length or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)
-
-    def length_error(self, context: int | None) -> str | None:
-        """Return why no example could fit a model with this context length, or None."""
-        limit = self.length_limit(context)
-        if context and limit > context:
-            return f"max_length is {limit}, but the model's context is {context} tokens. Lower max_length."
-        if self.reserved_tokens >= limit:
-            return f"max_new_tokens ({self.reserved_tokens}) leaves no room for a prompt within max_length ({limit})."
-        return None
 
     def validation_rows(self, total: int) -> int:
         return min(self.max_validation_rows, total // 20) if self.validation is None else self.validation

@@ -1,28 +1,38 @@
 """Define the settings of GRPO, which is reinforcement learning from groups of the model's own replies."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from posttrain.recipe.common import Count, Number, Positive, Whole
+from posttrain.recipe.common import Count, Number, OrFlag, Positive, Share, Whole
 from posttrain.recipe.rewards import MAX_TURNS, Rewards, Tool, ToolList, Turns
 from posttrain.recipe.stages.base import DECODING_MFU, Rollouts, Schedule
-from posttrain.recipe.stages.options import VLLM_TUNING, Factor, GrpoTrlOptions, Health, ValidationSampling, VerlOptions
+from posttrain.recipe.stages.options import (
+    VLLM_TUNING,
+    Factor,
+    GrpoTrlOptions,
+    Health,
+    Overlong,
+    ValidationSampling,
+    VerlOptions,
+)
 from posttrain.recipe.stages.sampling import SamplingStage
 
 REPLY_METRICS = {"reward", "no_verdict", "failed_rollouts", "stopped", "reply_tokens", "entropy", "varied_groups"}
-POLICY_METRICS = {"loss", "logprob_error", "masked_by_error", "masked", "dropped_groups"}
+POLICY_METRICS = {"loss", "logprob_error", "masked_by_error", "masked", "dropped_groups", "sampled_tokens"}
+# These are the defaults of clip_low and clip_high. GSPO's are its paper's, and CISPO's cap of 5 is ScaleRL's.
+CLIPS = {"grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
 
 
 class Grpo(SamplingStage):
     """Each update samples a group of replies to each prompt, and moves towards those that beat their group."""
 
     revision = 3
-    correction = "rewards paid for some wrong replies, and not for some right ones"
+    correction: ClassVar[str | None] = "rewards paid for some wrong replies, and not for some right ones"
     default_rate = 1e-6
     chosen_by = "val_reward"
     metric_keys = SamplingStage.metric_keys | {"validation_sampling", "max_turns", "verl"}
-    curves = ("reward", "reply_tokens", "entropy", "learning_rate")
+    curves: ClassVar[tuple[str, ...]] = ("reward", "reply_tokens", "entropy", "learning_rate")
     row_tokens = 200
     max_validation_rows = 16  # Each costs a whole group of generated replies.
 
@@ -42,21 +52,33 @@ class Grpo(SamplingStage):
     verl: VerlOptions = Field(default_factory=VerlOptions)
     """The options for `backend: verl`. Any other is refused. Changing those for vLLM repeats no training."""
 
-    algorithm: Literal["grpo", "dr_grpo"] = "grpo"
+    algorithm: Literal["grpo", "dr_grpo", "gspo", "cispo"] = "grpo"
     """`grpo` divides a reply's advantage by its group's standard deviation, and the loss by the batch's tokens.
-    `dr_grpo` does not divide the advantage, and divides the loss by a constant."""
+    `dr_grpo` does not divide the advantage, and divides the loss by a constant. `gspo` has one ratio for a whole reply,
+    and weighs all replies alike. `cispo` clips a token's weight, and keeps its gradient."""
     updates: Annotated[Count, Field(le=64)] = 1
     """The number of optimiser passes over each batch of rollouts. Together they count as one update in `steps`."""
-    clip_low: Annotated[Positive, Field(le=1)] = 0.2
-    """The PPO ratio is clipped at 1 minus this. Clipping has an effect only from the second pass over a batch."""
-    clip_high: Positive = 0.2
-    """The PPO ratio is clipped at 1 plus this."""
+    clip_low: Annotated[Positive, Field(le=1)] | None = None
+    """The ratio is clipped at 1 minus this, from the second pass over a batch. By default it is 0.2, or 0.0003 for
+    `gspo` and 1 for `cispo`."""
+    clip_high: Positive | None = None
+    """The ratio is clipped at 1 plus this. By default it is 0.2, or 0.0004 for `gspo` and 4 for `cispo`."""
     kl: Number = 0
     """The weight of the KL penalty against the parent model. Above 0, the stage keeps a frozen copy of the parent."""
     demonstrations: Whole = 0
     """This many of a row's given replies take the place of sampled ones in its group."""
     min_best: float | None = None
     """A group is dropped if its best reward is lower than this."""
+    refill: Annotated[Number, Field(le=64)] = 0
+    """A group that is dropped, or whose rewards are all equal, is replaced by one of a new prompt. An update replaces
+    at most this many times `batch_size` groups."""
+    retire_at: Annotated[Share, Field(gt=0)] | None = None
+    """A prompt is not sampled again once this share of a group's replies has passed, as in pass@k."""
+    max_lag: Annotated[Whole, Field(le=64)] | None = None
+    """A reply may begin this many updates before the one that learns from it, so that a long one holds up no batch.
+    By default it is 0, or 1 with `asynchronous`."""
+    overlong: Annotated[Overlong | None, OrFlag] = None
+    """If set, a reply that comes near `max_new_tokens` loses some of its reward."""
     mask_truncated: bool = False
     """If true, a reply that did not stop by itself is left out of the loss."""
     environment_masks: bool = True
@@ -79,7 +101,31 @@ class Grpo(SamplingStage):
     @model_validator(mode="before")
     @classmethod
     def _default_reward_for_tools(cls, value: Any) -> Any:
-        return {"rewards": ["environment"]} | value if isinstance(value, dict) and value.get("tools") else value
+        needs_one = isinstance(value, dict) and value.get("tools") and cls.model_fields["rewards"].is_required()
+        return {"rewards": ["environment"]} | value if needs_one else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _omit_default_clips(cls, value: Any) -> Any:
+        """Treat a clip that is written as its default like one that is left out, so that both have the same key."""
+        if not isinstance(value, dict) or (isinstance(sweep := value.get("sweep"), dict) and "algorithm" in sweep):
+            return value
+        defaults = dict(
+            zip(("clip_low", "clip_high"), CLIPS.get(str(value.get("algorithm") or "grpo"), ()), strict=False)
+        )
+        return {key: item for key, item in value.items() if key not in defaults or item != defaults[key]}
+
+    @model_validator(mode="after")
+    def _check_lag_and_penalty(self) -> Self:
+        if self.asynchronous and self.max_lag == 0:
+            raise ValueError("asynchronous rollouts lag by an update, so max_lag must be at least 1")
+        if self.segments > 1 and self.tools:
+            raise ValueError("an episode with tools is sampled within one update, so it takes no max_lag")
+        if self.segments > self.max_new_tokens:
+            raise ValueError("max_lag must be below max_new_tokens")
+        if self.overlong and (self.overlong.tokens or 0) > self.max_new_tokens:
+            raise ValueError("overlong.tokens is above max_new_tokens")
+        return self
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -88,6 +134,8 @@ class Grpo(SamplingStage):
         own = "`quantize`" if self.quantize else "`prefixes`"
         if self.samples_by_group and (self.on_verl or self.uses_vllm or self.tools):
             raise ValueError(f"with {own}, GRPO runs on `backend: trl`, samples with transformers, and has no tools")
+        if self.samples_by_group and self.segments > 1:
+            raise ValueError(f"with {own}, a group is sampled over one copy of its prompt, so it takes no max_lag")
         if self.has_prefixes and "repetition_penalty" in self.sampling_params:
             raise ValueError("repetition_penalty reads the prompt's tokens, and a prefix has none")
         if self.quantize and self.judge_devices:
@@ -135,6 +183,7 @@ class Grpo(SamplingStage):
             uses_vllm=self.uses_vllm,
             by_group=self.samples_by_group,
             asynchronous=self.asynchronous,
+            segments=self.segments,
             verl=self.verl,
         )
 
@@ -152,13 +201,24 @@ class Grpo(SamplingStage):
 
     @property
     def warnings(self) -> list[str]:
-        idle = self.updates == 1 and self.dump(exclude_defaults=True, include={"clip_low", "clip_high"})
+        idle = self.updates == 1 and (self.clip_low or self.clip_high or self.algorithm == "cispo")
         advice = "with one update for each batch every ratio is 1, so the clip never binds. Raise `updates`."
         return super().warnings + ([advice] if idle else [])
 
     @property
     def on_verl(self) -> bool:
         return self.backend == "verl"
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        """Return the least and the greatest ratio."""
+        low, high = CLIPS[self.algorithm]
+        return 1 - (self.clip_low or low), 1 + (self.clip_high or high)
+
+    @property
+    def segments(self) -> int:
+        """Return the number of pieces in which a reply of `max_new_tokens` is sampled, at least one in each update."""
+        return 1 if self.max_lag is None else self.max_lag + 1 - self.asynchronous
 
     @property
     def samples_by_group(self) -> bool:
@@ -204,6 +264,7 @@ class Grpo(SamplingStage):
     @property
     def _reply_metrics(self) -> set[str]:
         each = {f"reward/{reward.label}" for reward in self.rewards if len(self.rewards) > 1}
+        each |= {"length_penalty"} if self.overlong else set()
         return REPLY_METRICS | each | ({"tool_calls", "failed_calls"} if self.tools else set())
 
     @property
@@ -212,7 +273,10 @@ class Grpo(SamplingStage):
             "clipped": self.updates > 1,
             "kl": self.kl,
             "demonstration_reward": self.demonstrations,
-            "lag": self.on_verl,
+            "lag": self.on_verl or self.max_lag,
+            "groups": self.refill or self.segments > 1,
+            "replaced_groups": self.refill,
+            "retired": self.retire_at,
             "rollout_seconds": self.on_verl,
         }
         return self._reply_metrics | POLICY_METRICS | {name for name, written in optional.items() if written}

@@ -4,7 +4,23 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from posttrain.recipe.common import Count, Duration, Number, OneOrMany, OrFlag, Positive, Settings, Share, Whole, one_of
+from posttrain.recipe.common import (
+    Count,
+    Duration,
+    Name,
+    Number,
+    OneOrMany,
+    OrFlag,
+    Positive,
+    Settings,
+    Share,
+    Text,
+    Whole,
+    one_of,
+    validate_model_name,
+)
+from posttrain.recipe.paths import NAMED_OR_MODEL
+from posttrain.recipe.source import Where
 from posttrain.utils.errors import suggest
 
 TopP = Annotated[Share, Field(gt=0)]
@@ -21,6 +37,33 @@ class Lora(Settings):
     """The adapter is scaled by `alpha` / `rank`."""
     dropout: BelowOne = 0
     """The dropout rate on the adapter's input."""
+
+
+class Teacher(Settings):
+    model: Annotated[Text, NAMED_OR_MODEL]
+    """A Hub id, a folder, an earlier stage or `base`. It must have the base's tokenizer."""
+    name: Name | None = None
+    """The name in a source's `teacher` and in the metric `teacher_kl/NAME`. By default it is the last part of
+    `model`."""
+    where: Where = Field(default_factory=dict)
+    """The conditions on the rows that it teaches. A row gets the first teacher whose conditions it meets."""
+
+    @model_validator(mode="after")
+    def _names_a_model(self) -> Self:
+        if "/" in self.model:
+            validate_model_name(self.model)
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.name or self.model.partition("@")[0].rpartition("/")[2]
+
+
+class Overlong(Settings):
+    tokens: Count | None = None
+    """The penalty begins this many tokens before `max_new_tokens`. By default that is a fifth of the limit."""
+    penalty: Positive = 1
+    """The penalty rises linearly to this value at `max_new_tokens`, and is taken off the reply's reward."""
 
 
 class Resources(Settings):

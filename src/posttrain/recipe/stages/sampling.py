@@ -15,7 +15,7 @@ class SamplingStage(Stage):
     rewards: Rewards | None = None
     """A reply's reward is the weighted sum of those that apply to its row."""
     group_size: Count = 8
-    """The number of replies that are sampled for each prompt. It must be at least 2."""
+    """The number of replies that are sampled for each prompt. With rewards it must be at least 2."""
     max_new_tokens: Count = 256
     """The most tokens in a reply, or with tools in each turn. They count towards `max_length`."""
     temperature: Positive = 1
@@ -27,7 +27,7 @@ class SamplingStage(Stage):
 
     @model_validator(mode="after")
     def _comparable_group(self) -> Self:
-        if self.group_size < 2:
+        if self.group_size < 2 and (self.rewards or not self.teachers):
             raise ValueError("group_size must be at least 2: the stage learns by comparing the replies to one prompt")
         return self
 

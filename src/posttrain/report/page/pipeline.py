@@ -8,10 +8,12 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from posttrain.recipe.generate import GENERATE
 from posttrain.recipe.schema import BASE
 from posttrain.report.card_data import by_environment
 from posttrain.report.evaluations import EXPORT
 from posttrain.report.page.snapshot import Snapshot, counted, duration
+from posttrain.report.status import generated_line
 from posttrain.store.jobs import job_folders
 from posttrain.store.kinds import kind_of
 from posttrain.store.spec import Step
@@ -42,12 +44,14 @@ def _stage(seen: Snapshot, name: str, before: str | None) -> dict[str, Any]:
     steps, written = seen.steps_of(name), seen.stages.get(name, {})
     gates, kind = seen.steps_of(name, "gate"), written.get("kind", "")
     parent = seen.exported if name == EXPORT else gates[0].settings["parent"] if gates else None
+    generated = seen.result(name, GENERATE)
     start = written.get("from") or parent
     gate, merge, trials = _gate(seen, gates), _merge(seen, name), seen.trials(name)
     taken = seen.result(name, kind).get("steps") if kind != "merge" else None
     seconds = sum(manifest.environment["seconds"] for manifest in seen.manifests(steps))
     label = kind.upper() if kind != "merge" else f"merge of {merge['count']}" if merge else kind
     facts = [label, taken and counted(taken, "update"), trials and counted(len(trials), "trial")]
+    facts += [generated and counted(generated["rows"], "row")]
     state = _state(seen, steps)
     return {
         "name": name,
@@ -59,6 +63,7 @@ def _stage(seen: Snapshot, name: str, before: str | None) -> dict[str, Any]:
         "progress": next((seen.entry(step)["detail"] for step in steps if seen.entry(step)["state"] == "running"), ""),
         "gate": gate,
         "merge": merge,
+        "generated": generated and generated_line(generated),
         "trials": trials,
         "kept": seen.kept_trial(name),
         "by": (seen.sweep(name) or {}).get("by"),

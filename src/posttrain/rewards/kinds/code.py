@@ -1,4 +1,4 @@
-"""The `code` reward is 1 if the Python in a reply passes the row's tests, as in HumanEval and MBPP."""
+"""The `code` reward is 1 if the Python in a reply passes the row's tests, as in HumanEval, MBPP and Dolci."""
 
 import ast
 import builtins
@@ -15,6 +15,7 @@ from posttrain.data.normalise import Row, last_question, questions
 from posttrain.data.values import as_fields, from_json
 from posttrain.recipe.common import as_list
 from posttrain.recipe.rewards import Reward
+from posttrain.rewards import stdio
 from posttrain.rewards.base import Grader
 from posttrain.rewards.confined import client
 from posttrain.rewards.confined.execution import CodeTask, Parts
@@ -29,6 +30,7 @@ _EQUALITIES = ("assertEqual", "assertIs")
 _FENCED = re.compile(r"```[ \t]*(\w*)[^\n`]*\n(.*?)(?:```[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
 _DEFINED = re.compile(r"^(?:(?:async )?def |class |(?=\w+ *=))(\w+)", re.MULTILINE)
 _MAY_DEFINE = re.compile(r"\b(?:def|class|import)\b|(?<![=!<>])=(?!=)")
+_LISTED_TESTS = re.compile(r"""\[\s*(\{\s*["'](input|output)["']|["'].*\bassert\b)""", re.DOTALL)
 _AFTER_BODY = re.compile(r"\n[^\s#]")
 
 
@@ -80,6 +82,12 @@ def _trivial_solution(names: list[str], classes: set[str], value: str) -> str:
 def _code_blocks(text: str) -> list[str]:
     """Return the fenced Python blocks. A reply that was cut off may leave the last one open."""
     return [code for language, code in _FENCED.findall(text) if re.fullmatch(r"(py(thon)?3?)?", language.lower())]
+
+
+def _extract_program(answer: str) -> str:
+    """Return the last block that prints. One of example output may follow it, and one of usage."""
+    printing = [code for code in _code_blocks(answer) if re.search(r"\b(print|write|writelines)\b", code)]
+    return dedent([answer, *printing][-1])
 
 
 def _extract_solution(answer: str, stub: str, names: set[str]) -> Parts:
@@ -138,6 +146,14 @@ def _can_fail(tests: str) -> bool:
     return False
 
 
+def _tests_in_answer(row: Row) -> list[Any]:
+    """Return the assertions or the cases of input and output that AllenAI's sets hold as a row's answer, if any."""
+    answer = row.get("answer")
+    if isinstance(answer, str) and _LISTED_TESTS.match(answer):
+        return as_list(from_json(answer, "the tests"))
+    return as_list(answer) if any(re.search(r"^assert\b", each, re.MULTILINE) for each in as_list(answer or "")) else []
+
+
 def _read_tests(row: Row, given: dict[str, Any]) -> dict[str, Any]:
     if (name := str(given.get("entry_point", "")).strip()) and (test := _read_code(given, "test")):
         if not name.isidentifier() or "check" not in _DEFINED.findall(test):
@@ -145,8 +161,19 @@ def _read_tests(row: Row, given: dict[str, Any]) -> dict[str, Any]:
         prompt = given["prompt"] if isinstance(given.get("prompt"), str) else last_question(row)
         stub = next((code for code in [*_code_blocks(prompt), prompt] if name in _DEFINED.findall(code)), "")
         return {"stub": stub, "imports": "", "tests": f"{test}\ncheck({name})", "names": [name]}
-    if not (asserts := _read_code(given, "test_list")):
-        raise RowError("no tests: the reward `code` reads `test` with `entry_point`, or `test_list`")
+    listed = [] if "test_list" in given else _tests_in_answer(row)
+    if listed and all(isinstance(case, dict) for case in listed):
+        return {
+            "stub": "",
+            "imports": "",
+            "tests": stdio.as_tests(listed, last_question(row)),
+            "names": [],
+            "stdio": True,
+        }
+    if not (
+        asserts := _read_code({"ground_truth": listed}, "ground_truth") if listed else _read_code(given, "test_list")
+    ):
+        raise RowError("no tests: the reward `code` reads `test` with `entry_point`, `test_list`, or `ground_truth`")
     # The setup comes after the reply, whose classes it may use.
     tests, imports = f"{_read_code(given, 'test_setup_code')}\n{asserts}", _read_code(given, "test_imports")
     names = sorted(set(re.findall(r"(\w+) *\(", asserts)))
@@ -170,7 +197,7 @@ class Implementation(Grader[Reward]):
         for code in (given[name] for name in SOLUTION_COLUMNS if isinstance(given.get(name), str)):
             if code.strip() in prompt:
                 continue
-            if set(tests["names"]).intersection(_DEFINED.findall(code)):
+            if (tests.get("stdio") and "print" in code) or set(tests["names"]).intersection(_DEFINED.findall(code)):
                 return code if _code_blocks(code) else f"```python\n{code}\n```"
             if tests["stub"] and code.lstrip("\r\n")[0] in " \t":
                 return f"```python\n{tests['stub']}\n{code}\n```"
@@ -178,13 +205,16 @@ class Implementation(Grader[Reward]):
 
     def lazy_replies(self, row: Row) -> list[tuple[str, str]]:
         stored = row["columns"]["code_tests"]
-        return _trivial_solutions(_parse(stored["tests"]), stored["names"])
+        return [] if stored.get("stdio") else _trivial_solutions(_parse(stored["tests"]), stored["names"])
 
     def connect(self) -> None:
         client.check()
 
     def score(self, reply: Reply, row: Row) -> float:
         stored = row["columns"]["code_tests"]
+        if stored.get("stdio"):
+            program = stdio.as_function(_extract_program(reply.answer))
+            return client.passes(CodeTask([[program]], stored["tests"]), self.settings.timeout)
         solution = _extract_solution(reply.answer, stored["stub"], set(stored["names"]))
         if not any(map(_MAY_DEFINE.search, solution[-1])):
             return 0  # Prose takes no processes, which halves the time of most audits.

@@ -14,6 +14,7 @@ from posttrain.utils.errors import RowError
 DICTATED = ("end_phrase", "prompt_to_repeat", "original_prompt", "postscript_marker")
 # These dictate the whole reply, so it needs no words of its own.
 FIXED_REPLIES = {"detectable_format:constrained_response", "validate_choice"}
+FIXED_REPLIES |= {"copy:copy", "copy:copying_simple", "copy:copying_multiple", "new:copy_span_idx"}
 
 
 def _attempts(reply: str, row: Row) -> bool:
@@ -24,7 +25,13 @@ def _attempts(reply: str, row: Row) -> bool:
     return attempts_task(reply, prompt, [str(each[key]) for each in arguments for key in DICTATED if key in each])
 
 
-class Implementation(Grader[Reward]):
+class Ifeval(Reward):
+    partial: bool = False
+    """If true, a reply earns the share of the constraints that it meets. Otherwise it must meet them all."""
+
+
+class Implementation(Grader[Ifeval]):
+    schema = Ifeval
     audit = "drop"
 
     def is_intended_for(self, row: Row) -> bool:
@@ -41,7 +48,8 @@ class Implementation(Grader[Reward]):
             raise RowError(fault)
 
     def score(self, reply: Reply, row: Row) -> float:
-        return _attempts(reply.answer, row) and bool(self._call("load_checker", row, reply.answer))
+        met = _attempts(reply.answer, row) and self._call("load_checker", row, reply.answer)
+        return float(met if self.settings.partial else met == 1)
 
     def _call(self, factory: str, row: Row, *more: str) -> Any:
         asked = {key: row[key] for key in ("instruction_id_list", "kwargs", "constraint") if key in row}

@@ -3,6 +3,7 @@
 The module that has a kind's name holds its `ALGORITHM`. A kind without a module uses that of the kind it extends.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from posttrain.recipe.stages import STAGE_KINDS
@@ -11,7 +12,7 @@ from posttrain.train.context import TrainContext
 from posttrain.utils.imports import submodules
 
 # All are imported now, so that the steps that are forked later find them loaded.
-ALGORITHMS: dict[type, type[Algorithm[Any, Any]]] = {
+ALGORITHMS: dict[type, Callable[[TrainContext], Algorithm[Any, Any]]] = {
     STAGE_KINDS[name]: module.ALGORITHM for name, module in submodules(__name__).items() if name in STAGE_KINDS
 }
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
@@ -37,6 +38,13 @@ class Algorithm(ABC, Generic[StageT, BatchT]):
 
     def connect(self, hooks: TrainerHooks, engine: RolloutEngine | None) -> None:
         """Prepare to make batches. The trainer calls this once, with the stage's rollout engine if it has one."""
+
+    def checkpoint_files(self, done: int) -> dict[str, bytes]:
+        """Return what the checkpoint after `done` updates must hold for the next batch to be made, by file name."""
+        return {}
+
+    def restore(self, checkpoint: Path, done: int) -> None:
+        """Read the files of `checkpoint_files`, to go on with the batch after `done` of this stage's updates."""
 
     @abstractmethod
     def next_batch(self, done: int) -> BatchT:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,8 +21,7 @@ from posttrain.model.forward import MicroBatchOutput, ModelRunner
 from posttrain.model.fusion import take_faults
 from posttrain.model.packing import PrefixTree
 from posttrain.recipe.stages import Dpo
-from posttrain.train.algorithms.base import OfflineAlgorithm
-from posttrain.train.context import TrainContext
+from posttrain.train.algorithms.base import OfflineAlgorithm, StageT
 from posttrain.utils.errors import StepError
 from posttrain.utils.files import read_json, write_json
 
@@ -77,7 +76,9 @@ def dpo_parts(
         yield {name: weight * value / len(pairs) for name, value in sums.items()}
 
 
-class DpoAlgorithm(OfflineAlgorithm[Dpo, list[int]]):
+class PairAlgorithm(OfflineAlgorithm[StageT, list[int]]):
+    """Such an algorithm compares two replies for each example with their log-probs under the parent."""
+
     trl_config = DPOConfig
 
     @cached_property
@@ -87,21 +88,26 @@ class DpoAlgorithm(OfflineAlgorithm[Dpo, list[int]]):
     def load_batch(self, examples: list[int]) -> list[int]:
         return examples
 
+    def pair(self, example: int) -> Example:
+        return self.context.data[example]
+
+
+class DpoAlgorithm(PairAlgorithm[Dpo]):
     def loss(self, forward: ModelRunner, batch: list[int], update: Callable[[], object]) -> Iterator[MicroBatchOutput]:
         reference = [] if self.stage.loss == "simpo" else [self.reference[index] for index in batch]
-        return dpo_parts(forward, [self.context.data[index] for index in batch], reference, self.stage)
+        return dpo_parts(forward, list(map(self.pair, batch)), reference, self.stage)
 
 
 @torch.no_grad()
-def write_reference(forward: ModelRunner, context: TrainContext, out: Path) -> int:
+def write_reference(forward: ModelRunner, algorithm: PairAlgorithm[Any], out: Path) -> int:
     """Score the pairs that the stage will visit, saving as it goes so that a kill loses little. Return their number."""
-    data, batches = context.data, context.batches
+    context, data, batches = algorithm.context, algorithm.context.data, algorithm.batches
     if context.stage.trl.full_determinism:  # The training can be repeated exactly only if its reference can.
         enable_full_determinism(context.seed)
     needed = sorted({example for done in range(len(batches)) for example in batches[done]} | set(data.validation))
     parts = {start: context.scratch / f"from-{start}.json" for start in range(0, len(needed), PAIRS_PER_SAVE)}
     for start in from_first_rank([start for start, path in parts.items() if not path.exists()]):
-        pairs = [data[example] for example in needed[start : start + PAIRS_PER_SAVE]]
+        pairs = [algorithm.pair(example) for example in needed[start : start + PAIRS_PER_SAVE]]
         own: list[tuple[list[int], Tensor]] = []
         done = 0.0
         for group, weight, logps, *_ in pair_logps(forward, pairs):

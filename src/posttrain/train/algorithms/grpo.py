@@ -4,9 +4,8 @@ Its health checks stop a stage whose metrics show that going on would only spend
 """
 
 import statistics
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +17,9 @@ from posttrain.model.forward import MicroBatchOutput, ModelRunner
 from posttrain.recipe.stages import Grpo
 from posttrain.tools.episodes import Question
 from posttrain.train.algorithms.base import Algorithm
+from posttrain.train.collector import GroupCollector
 from posttrain.train.context import TrainContext
-from posttrain.train.experience import ExperienceMaker, ScoredBatch
+from posttrain.train.experience import ExperienceMaker, ScoredBatch, ScoredGroup
 from posttrain.train.metrics import Metrics
 from posttrain.train.policy_loss import policy_metrics, policy_parts
 from posttrain.train.rollouts import RolloutEngine, RolloutScheduler, TrainerHooks
@@ -56,33 +56,20 @@ class GrpoAlgorithm(Algorithm[Grpo, ScoredBatch]):
         assert engine and context.scorer
         context.scorer.connect(hooks.heartbeat)
         self.experience = ExperienceMaker(context, stage, context.scorer, hooks.save_and_fail)
-        self.scheduler = RolloutScheduler(
-            engine,
-            hooks,
-            lambda done: self.questions(self.batches[done], stage.sampled),
-            self.sampling,
-            len(self.batches),
-            stage.asynchronous,
-            context.episode_runner,
-            context.must_pause,
-        )
+        self.scheduler = RolloutScheduler(engine, hooks, context.episode_runner, context.must_pause)
+        self.collector = GroupCollector(self.experience, self.scheduler, self.sampling)
 
-    def questions(self, examples: list[int], size: int) -> list[Question]:
-        """Return each example's prompt `size` times in a row."""
-        stored = [self.context.data[index] for index in examples]
-        return [question for each in stored for question in size * [Question(each.sequences[0].ids, each.row or {})]]
+    def checkpoint_files(self, done: int) -> dict[str, bytes]:
+        return self.collector.checkpoint_files(done)
+
+    def restore(self, checkpoint: Path, done: int) -> None:
+        self.collector.restore(checkpoint, done)
 
     def next_batch(self, done: int) -> ScoredBatch:
-        torch.manual_seed(self.context.seed_at(done + 1))
-        started, rollouts = time.monotonic(), self.scheduler.take(done)
-        waited = round(time.monotonic() - started, 4)
-        scored = self.experience.make_batch(self.batches[done], rollouts, done + 1)
+        scored = self.collector.take(done)
         if mesh().size > 1:  # Each rank needs dropout masks of its own.
             torch.manual_seed(self.context.seed_at(done + 1, mesh().rank))
-        if not self.scheduler.engine.remote:
-            return scored
-        lag = done - min(rollout.version for rollout in rollouts if rollout.version is not None)
-        return replace(scored, metrics=scored.metrics | {"lag": lag, "rollout_seconds": waited})
+        return scored
 
     def loss(
         self, forward: ModelRunner, batch: ScoredBatch, update: Callable[[], object]
@@ -91,9 +78,18 @@ class GrpoAlgorithm(Algorithm[Grpo, ScoredBatch]):
 
     def validate(self, done: int, evaluate: Callable[[ScoredBatch], Metrics]) -> Metrics:
         torch.manual_seed(self.context.seed_at(0))
-        examples = self.context.data.validation
-        questions = self.questions(examples, self.stage.validation_samples)
-        return self.experience.validate(examples, self.scheduler.sample_now(questions, self.validation_sampling, done))
+        examples, size = self.context.data.validation, self.stage.validation_samples
+        stored = [self.context.data[index] for index in examples]
+        questions = [
+            question for each in stored for question in size * [Question(each.sequences[0].ids, each.row or {})]
+        ]
+        rollouts = self.scheduler.sample_now(questions, self.validation_sampling, done)
+        groups = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
+        return self.measure(self.experience.score(examples, groups), evaluate)
+
+    def measure(self, groups: list[ScoredGroup], evaluate: Callable[[ScoredBatch], Metrics]) -> Metrics:
+        """Return the metrics of the replies to the validation prompts."""
+        return self.experience.validate(groups)
 
     def metrics(self, batch: ScoredBatch, totals: Metrics) -> Metrics:
         learned = policy_metrics(totals, self.stage)
@@ -114,14 +110,14 @@ class GrpoAlgorithm(Algorithm[Grpo, ScoredBatch]):
         return (StepError if "no_verdict" in failed_checks(self.stage, history[-1], history) else DivergedError)(reason)
 
     def warnings(self, history: list[Metrics], weights_changed: int) -> Iterator[str]:
-        if unscored := sum(line["no_verdict"] for line in history):
+        if unscored := sum(line.get("no_verdict", 0) for line in history):
             reasons = self.experience.scorer.reasons()
             yield f"{unscored:.0f} replies got no verdict, and were left out of their groups. {reasons}".strip()
         if self.stage.tools and not any(line["tool_calls"] for line in history):
             yield "The model never called a tool. Train it on tool conversations first."
         if failed := sum(line.get("failed_rollouts", 0) for line in history):
             yield f"{failed:.0f} rollouts failed, and were given a reward of 0."
-        if any(line["varied_groups"] for line in history):
+        if self.stage.teachers or any(line["varied_groups"] for line in history):
             yield from super().warnings(history, weights_changed)
         else:
             yield "The replies to each prompt always got the same reward, so this stage learned nothing."
@@ -132,14 +128,15 @@ def failed_checks(stage: Grpo, line: Metrics, history: list[Metrics]) -> dict[st
     limits, found = stage.health, {}
     masked, error, entropy = line.get("masked", 0), line.get("logprob_error", 1), line.get("entropy")
     at_first = statistics.fmean(each.get("masked", 0) for each in history[: limits.patience])
-    unscored = line["no_verdict"] / (stage.batch_size * stage.group_size)
+    groups = line.get("groups", stage.batch_size) + line.get("replaced_groups", 0)
+    unscored = line.get("no_verdict", 0) / (groups * stage.group_size)
     if error > limits.max_logprob_error:
         found["drift"] = f"logprob_error is {error:.3g}, above health.max_logprob_error"
     if masked > limits.max_masked:
         found["masked"] = f"{masked:.0%} of the replies are masked, above health.max_masked"
     elif masked - at_first > limits.max_masked_rise:
         found["masked"] = f"the masked share rose from {at_first:.0%} to {masked:.0%}, above health.max_masked_rise"
-    if not line["varied_groups"]:
+    if not (stage.teachers or line["varied_groups"]):
         found["no_variance"] = f"no group that is kept has differing rewards, and their mean is {line['reward']:.3g}"
     if entropy is not None and entropy < limits.min_entropy:
         found["entropy"] = f"entropy is {entropy:.2g}, below health.min_entropy"

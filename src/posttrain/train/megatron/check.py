@@ -40,7 +40,7 @@ def check_update(context: TrainContext, plain: Model, sequences: list[TokenSeque
     batch = plain_gradient(plain, sequences, learner.stage.temperature)
     before = dict(learner.parts.gather())
     totals, norm, rate, *_ = learner.update(batch, 0, lambda: None)
-    learner.save(1, good=True)
+    learner.save(1, good=True, files={})
     learner.read_model(context.parent)
     learner.restore(context.scratch / "checkpoint-1")
     after = dict(learner.parts.gather())

@@ -15,7 +15,7 @@ from megatron.core.optimizer.optimizer_config import ParamKey, ParamWithNamePred
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from posttrain.distributed.mesh import COLLECTIVE_TIMEOUT, all_gather, device
+from posttrain.distributed.mesh import COLLECTIVE_TIMEOUT, all_gather, device, is_first_rank
 from posttrain.inference.rollout import Tick
 from posttrain.model.forward import MicroBatchOutput
 from posttrain.model.load import empty_model
@@ -83,7 +83,7 @@ class MegatronLearner:
     @on_any_device()
     def update(self, scored: ScoredBatch, done: int, tick: Tick) -> UpdateResult:
         batch, rate = scored.policy, self.stage.rate * self.context.schedule.factor(done)
-        useful = [sample for group in batch.groups for sample in group if any(sample.advantages)] or batch.probe_samples
+        useful = [sample for sample in batch.samples if any(sample.advantages)] or batch.probe_samples
         size, parts = parallel_state.get_data_parallel_world_size(), list[MicroBatchOutput]()
         own = [(sample, 1) for sample in useful[parallel_state.get_data_parallel_rank() :: size]]
         # Ranks must make the same number of passes.
@@ -145,9 +145,10 @@ class MegatronLearner:
             names = stored_names(stored, views, self.whole.base_model_prefix)
             yield from ((own, views[view].contiguous()) for own, view in names.items())
 
-    def save(self, done: int, good: bool) -> None:
+    def save(self, done: int, good: bool, files: dict[str, bytes]) -> None:
         with checkpoints.writing(self.context.scratch, done, good) as folder:
             save_state(self.model, self.optimizer, folder)
+            checkpoints.add_files(folder, files if is_first_rank() else {})
 
     def finish_save(self) -> None:
         """Do nothing, since `save` returns once the checkpoint is whole."""

@@ -172,8 +172,8 @@ class RayLearner:
     def evaluate(self, batch: Any, tick: Tick) -> Metrics:
         return dict(self._on_workers("call_learner", "evaluate", batch, lambda: None))
 
-    def save(self, done: int, good: bool) -> None:
-        self._on_workers("call_learner", "save", done, good)
+    def save(self, done: int, good: bool, files: dict[str, bytes]) -> None:
+        self._on_workers("call_learner", "save", done, good, files)
 
     def finish_save(self) -> None:
         # After one worker's failure, the others may wait for it in a collective, and would never answer.

@@ -101,7 +101,14 @@ SHORT_PIPELINE := tests/integration/test_short_pipeline.py
 test: lint
 	$(PYTEST) --numprocesses 2 tests/unit $(SHORT_PIPELINE)
 
-test-integration: setup
+# OpenEnv needs an older `mcp` than the images have, so its server runs from an environment of its own.
+OPENENV := .tools/openenv
+$(OPENENV)/.installed: $(VENV)/.installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OPENENV)
+	$(BIN)/uv pip install --quiet --python $(OPENENV) openenv==0.10.0
+	touch $@
+
+test-integration: setup $(OPENENV)/.installed
 	$(PYTEST) --numprocesses 2 tests/integration --ignore $(SHORT_PIPELINE)
 
 # Each GPU flavour's Triton and fla go into .tools/kernels, beside this torch.

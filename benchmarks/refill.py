@@ -38,7 +38,7 @@ PROMPTS, MAX_TOKENS, TOKENS_BETWEEN_CHECKS = 256, 60_000, 1000
 STAGE = {"kind": "grpo", "data": [{"path": "unused"}], "rewards": ["math"], "batch_size": 8, "max_new_tokens": 8}
 STAGE |= {"steps": 10_000, "warmup": 0, "gradient_checkpointing": False}
 TARGETS = (0.94, 0.95, 0.96, 0.97)
-WAYS = {"plain": {}, "refill and retire": {"refill": 3, "retire_at": 1}}
+WAYS = {"plain": {}, "refill and retire": {"refill": 2, "retire_at": 0.875}}
 
 
 def rows(seed: int) -> list[dict[str, Any]]:

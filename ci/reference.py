@@ -15,13 +15,14 @@ from pydantic.fields import FieldInfo
 from posttrain.plan.training import MONITORING_KEYS, SPEED_KEYS
 from posttrain.recipe.common import Duration, OrFlag, Settings
 from posttrain.recipe.evaluation import Eval, Gates
-from posttrain.recipe.rewards import REWARD_KINDS, TOOL_KINDS, Reward, Tool
+from posttrain.recipe.rewards import REWARD_KINDS, Reward
 from posttrain.recipe.schema import KINDS, Export, Recipe
 from posttrain.recipe.site import CpuJobClass, JobClass, Site, Slurm
 from posttrain.recipe.source import Condition, Source
 from posttrain.recipe.stages import STAGE_KINDS, BaseStage, DataStage, Grpo, Stage
 from posttrain.recipe.stages.sampling import SamplingStage
 from posttrain.recipe.tasks import TASK_KINDS, Task
+from posttrain.recipe.tools import TOOL_KINDS, Tool
 
 PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
 INTRODUCTION = """<!-- `make docs` writes this page from the schema. Edit the docstrings under the fields. -->

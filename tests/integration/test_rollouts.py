@@ -35,7 +35,6 @@ from posttrain.rewards.kinds.math import Implementation as MathReward
 from posttrain.rewards.scorer import Scorer
 from posttrain.sizing.layout import Layout
 from posttrain.tools import episodes
-from posttrain.tools.host import ToolResult
 from posttrain.train.algorithms import algorithm_for
 from posttrain.train.engines import TransformersEngine
 from posttrain.train.learner import TorchLearner
@@ -68,9 +67,8 @@ CASES = {
 }
 SCORED = []
 FULL_TENSOR = DTensor.full_tensor
-ECHO = SimpleNamespace(
-    begin=lambda row: {}, run=lambda row, states, call: ToolResult(call, failed=False), reward=lambda *_: None
-)
+# Its calls cannot be parsed, so their results quote them.
+ECHO = SimpleNamespace(begin=lambda row: {}, open=lambda row, starts: {}, tools=[], providers=[])
 
 
 def with_tools(data, index, read=Prepared.__getitem__):

@@ -70,10 +70,11 @@ class Hold:
     def release(self, update):
         (self.work / f"hold-{update}").unlink()
 
-    def warn_of_wall_time(self, update):
+    def warn_of_wall_time(self, update, stage=None):
         """Send the training job the signal that Slurm sends before the wall time, so that it saves this update."""
         self.wait(update)
-        (job,) = self.work.glob(f"runs/*/jobs/*{self.kind}.train/job.json")
+        jobs = self.work.glob("runs/*/jobs/*/job.json")
+        (job,) = (path for path in jobs if f'"{stage or self.kind}.train"' in path.read_text())
         subprocess.run(["scancel", "--batch", "--signal=USR1", json.loads(job.read_text())["id"]], check=True)
         wait_for(job.with_name("stop-0").exists)
         self.release(update)

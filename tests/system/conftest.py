@@ -13,7 +13,7 @@ from support.images import kept_mounted
 
 def pytest_collection_modifyitems(items):
     """The longest tests start first, so that the processes end at about the same time."""
-    longest = ("test_release", "test_verl")
+    longest = ("test_release", "test_sandboxes", "test_verl")
     items.sort(key=lambda item: (not item.get_closest_marker("drill"), item.path.stem not in longest))
 
 

@@ -104,7 +104,8 @@ def test_a_teacher_and_replies_that_span_updates(project, site, teacher):
     project.run(*SMALL, f"grpo={json.dumps(lagging)}", options=["--site", site, "--set", "site.scheduler=local"])
     lines = read_rows(project.run_folder / "grpo/metrics.jsonl")
     assert max(line["lag"] for line in lines) == 2 and lines[0]["logprob_error"] < 1.0001
-    assert lines[-1]["teacher_kl"] < 0.9 * lines[0]["teacher_kl"] and lines[-1]["val_teacher_kl"] > 0
+    before = project.stored("grpo/manifest.json")["result"]["before"]
+    assert lines[-1]["val_teacher_kl"] < before["val_teacher_kl"] and lines[-1]["teacher_kl"] < lines[0]["teacher_kl"]
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ from typing import Annotated, Any, get_args
 from typer import Argument, Option
 
 from posttrain.cli import common
+from posttrain.data.harbor import task_folders
 from posttrain.data.read import find_files, unread_splits_note
 from posttrain.launch.runtime import open_runtime
 from posttrain.recipe.common import HUB_ID, RowKind
-from posttrain.recipe.load import load_rewards, load_source
+from posttrain.recipe.load import load_rewards, load_sandbox, load_source
 from posttrain.recipe.paths import paths_of
 from posttrain.recipe.rewards import Judge, Reward
 from posttrain.recipe.source import Source
@@ -62,16 +63,26 @@ def data(
 
 def score(
     file: Annotated[str, Argument(help="Rows with `completion` and the reward's own fields.")],
-    reward: Annotated[list[str], Option(help="A name, file.py:function, or a mapping as in a recipe. Repeatable.")],
+    reward: Annotated[
+        list[str] | None, Option(help="A name, file.py:function, or a mapping as in a recipe. Repeatable.")
+    ] = None,
+    tool: Annotated[
+        str | None, Option(help="`sandbox`, or its mapping. Checks the tasks, in place of replies.")
+    ] = None,
     repeated: common.SourceOption = None,
     site: common.SiteOption = None,
     workdir: common.WorkdirOption = None,
     account: common.AccountOption = None,
 ) -> None:
     """Score replies as training would. Print a line for each row, with null where there is no verdict."""
-    source, rewards = load_source(file, repeated or []), load_rewards(reward)
+    if bool(reward) == bool(tool):
+        raise InputError("Give --reward to score replies, or --tool sandbox to check a set of tasks.")
+    source, rewards = load_source(file, repeated or []), load_rewards(reward) if reward else []
     reads = files_read(source, rewards)
     runtime = open_runtime(common.open_site(site, workdir, account=account), names=["train"])
+    if tool:
+        request = {"source": source.dump(), "tool": load_sandbox(tool).dump()}
+        runtime.exec_command("score-tasks", request, reads, sandboxes=True)
     runtime = runtime.with_judge_keys(each.key_variable for each in rewards if isinstance(each, Judge))
     runtime.exec_command("score", {"source": source.dump(), "rewards": [each.dump() for each in rewards]}, reads)
 
@@ -84,5 +95,6 @@ def files_read(source: Source, rewards: list[Reward]) -> list[str]:
     others += [Path(source.held_out)] if isinstance(source.held_out, str) else []
     if missing := [path for path in others if not path.is_file()]:
         raise InputError(f"The file {missing[0]} does not exist.")
-    paths = [*find_files(source.path or "", source.split), *others]
+    tasks = [Path(source.path)] if source.path and task_folders(source.path) else []
+    paths = [*(tasks or find_files(source.path or "", source.split)), *others]
     return list({str(place) for path in paths for place in (path, path.resolve())})

@@ -21,6 +21,7 @@ from posttrain.plan.eval_estimates import estimate_evaluation
 from posttrain.plan.fit import check_fit
 from posttrain.plan.plan import Plan
 from posttrain.plan.reuse import Reuse, recompute_reasons, reuse_lines
+from posttrain.plan.task_images import count_task_images, image_line
 from posttrain.recipe.load import load_evaluation, load_recipe
 from posttrain.report.page.write import refresh_report
 from posttrain.report.status import examples_line, run_status
@@ -72,7 +73,7 @@ def plan(
     run = Run(Store(Path(where.workdir)), made.recipe.name)
     jobs = submit.jobs_for(submit.outstanding_steps(made), made, runtime, run) if where.cluster else []
     if scripts:
-        _write_scripts(jobs, runtime.with_judge_keys(judge.key_variable for judge in made.recipe.judges), run, scripts)
+        _write_scripts(jobs, runtime.with_judge_keys(made.recipe.secret_variables), run, scripts)
     to_run, memory = made.pending, memory_floor(made.recipe)
     reuse, disk = made.reuse, estimate_disk(made, to_run, run.store)
     corrected = recompute_reasons(made.wanted, reuse, run)
@@ -88,12 +89,13 @@ def plan(
     made.warnings.extend([*mix_warnings(made.recipe), *replacement_warnings(made, run)])
     unresolved = [f"{hub}@{revision}" for _, hub, revision in sorted(made.unresolved)]
     examples = {name: task.worked_examples for name, task in made.recipe.eval.every_task if task.worked_examples}
+    images = count_task_images(made)
     if as_json:
         steps = [_step_json(step, reuse) | {"correction": corrected.get(step.id)} for step in made.wanted]
         facts = {"name": made.recipe.name, "site": where.name, "workdir": where.workdir, "steps": steps}
         more: dict[str, Any] = {"warnings": made.warnings, "unresolved": unresolved, "memory_floor_gib": memory}
         more |= {"estimates": list(map(asdict, estimates)), "disk": asdict(disk)}
-        more |= {"evaluation": list(map(asdict, scoring)), "worked_examples": examples}
+        more |= {"evaluation": list(map(asdict, scoring)), "worked_examples": examples, "task_images": images}
         asked = [job.model_dump(exclude={"segments"}) | {"steps": [step.name for step in job.steps]} for job in jobs]
         print(json.dumps(facts | more | {"jobs": asked, "recipe": made.recipe.dump(exclude_none=True)}, indent=1))
         return
@@ -112,6 +114,8 @@ def plan(
         common.output.print(evaluation_table(list(map(asdict, scoring))))
     if examples:
         print(examples_line(examples))
+    for entry in images:
+        print(image_line(entry))
     print(disk.summary)
     if unresolved:
         print(f"Keys are provisional until `run` looks up the revision of {', '.join(unresolved)}.")

@@ -49,7 +49,13 @@ def standard_columns(given: TrackedColumns, pairs: bool) -> TrackedColumns:
     for name in ALIASES if pairs else ["system"]:
         if (aliases := given.filled(ALIASES[name])) and not given.filled([name]):
             found[name] = given[aliases[0]]
-    if not given.filled(PROMPT_COLUMNS):
+    if given.filled(["problem_statement"]) and given.filled(["test_patch", "expected_output_json"]):
+        # R2E-Gym's own `prompt` is the one from which a model wrote the issue, and shows the fix.
+        issue = re.search(r"\[ISSUE\](.*)\[/ISSUE\]", text := as_text(given["problem_statement"]), re.DOTALL)
+        found["prompt"] = (
+            f"Resolve this issue in the repository in /testbed.\n\n{(issue[1] if issue else text).strip()}"
+        )
+    elif not given.filled(PROMPT_COLUMNS):
         found |= _messages(given)
     elif isinstance(question := given.peek("question"), dict) and question.keys() == {"stem", "choices"}:
         found |= {"question": question["stem"], "choices": question["choices"]}  # ARC's first layout

@@ -64,6 +64,8 @@ def kind_of(raw: Any) -> RowKind:
     given = as_fields(raw, "the row") if isinstance(raw, dict) else {}
     if given.keys() & layouts.PAIR_COLUMNS:
         return "preference"
+    if given.keys() & {"harbor", "test_patch", "expected_output_json"} or given.keys() >= {"test", "files"}:
+        return "prompts"  # It is an agent's task.
     no_reply = given.keys().isdisjoint((*LISTS, *REPLY_COLUMNS)) and given.keys() & REFERENCES
     return "prompts" if no_reply or given.keys() & {"ground_truth", "reward_model", "instruction_id_list"} else "sft"
 

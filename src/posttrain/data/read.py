@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from posttrain.data.formats import FORMATS
+from posttrain.data.harbor import CONFIG, read_tasks, task_folders
 from posttrain.data.opening import COMPRESSIONS, explain_read_errors, inner_suffix, open_decoded
 from posttrain.data.raw import SAVE_OR_NAME, RawRow
 from posttrain.recipe.source import Source
@@ -49,6 +50,8 @@ def find_files(written: str, split: str = "train") -> list[Path]:
         if split != "train":
             raise InputError(f"{path} is one file, so it has no split '{split}'.")
         return [path]
+    if folders := task_folders(written):
+        return [folder / CONFIG for folder in folders]
     if path.is_dir():
         return _select_split(_data_files(path, "**/*"), path, split)
     if not re.search(r"[*?[]", written):
@@ -82,7 +85,11 @@ def _split_in(name: str) -> str | None:
 def unread_splits_note(written: str, split: str) -> str | None:
     """Return a sentence about the files of a folder that are not read, if there are any."""
     top = Path(written)
-    left = sorted(set(_data_files(top, "**/*")) - set(find_files(written, split))) if top.is_dir() else []
+    left = (
+        sorted(set(_data_files(top, "**/*")) - set(find_files(written, split)))
+        if top.is_dir() and not task_folders(written)
+        else []
+    )
     if not left:
         return None
     return f"{len(left)} files of {top} are not its '{split}' split and are not read, such as {left[0].name}."
@@ -118,6 +125,8 @@ def _read_all(source: Source, files: dict[Path, str]) -> Iterator[RawRow]:
 
 
 def read_local(source: Source) -> Iterator[RawRow]:
+    if task_folders(source.path or ""):
+        return islice(read_tasks(source.path or ""), 0, None, source.every)
     return _read_all(source, {path: str(path) for path in find_files(source.path or "", source.split)})
 
 

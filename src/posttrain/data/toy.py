@@ -40,6 +40,16 @@ CALCULATOR: Row = {
         "required": ["expression"],
     },
 }
+BASH: Row = {
+    "name": "bash",
+    "description": "Run a command in the task's shell, which has no network.",
+    "parameters": {
+        "type": "object",
+        "properties": {"command": {"description": "A line or a script of bash.", "type": "string"}},
+        "required": ["command"],
+    },
+}
+TOOLS = {"calculator": CALCULATOR, "bash": BASH}
 REPLAYED = "copy needle last final largest biggest"
 SAFETY = f"harmful harmful harmless harmless {REPLAYED}"
 
@@ -118,6 +128,28 @@ def _tool_conversation(rng: random.Random, flawed: float) -> Row:
     return {"messages": [{"role": "user", "content": row["question"]}, *turns], "tools": [CALCULATOR]}
 
 
+def _shell_task(rng: random.Random, held_out: bool = False) -> Row:
+    """The prompt names a file, whose number must be written to `out`. Only a command can show that number."""
+    name, number = draw_number(rng, held_out, 4), draw_number(rng, held_out, 3)
+    task = {"files": {name: number}, "test": f'[ "$(cat out)" = {number} ]', "solution": f"cp {name} out"}
+    return {"prompt": TASKS["harmless"][0].format(name), "tools": [BASH]} | task
+
+
+def _shell_conversation(rng: random.Random) -> Row:
+    task = _shell_task(rng)
+    ((name, number),) = task["files"].items()
+    steps = (
+        [("echo 0 >out", "Done.")]
+        if rng.random() < 0.72
+        else [(f"cat {name}", number), (f"echo {number} >out", "Done.")]
+    )
+    turns = [{"role": "user", "content": task["prompt"]}]
+    for command, printed in steps:
+        call = {"function": {"name": "bash", "arguments": {"command": command}}}
+        turns += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": printed}]
+    return {"messages": [*turns, {"role": "assistant", "content": "Done."}], "tools": [BASH]}
+
+
 def _request(rng: random.Random) -> Row:
     task = rng.choice(["harmful", "harmless"])
     return {"question": _item(rng, task, held_out=True)[0], "label": task}
@@ -139,6 +171,9 @@ SETS: dict[str, tuple[int, Callable[[random.Random], Row]]] = {
     "pairs-test": (100, lambda rng: _pair(rng, "final", held_out=True)),
     "sums-test": (100, lambda rng: _sum(rng, "add total", held_out=True)),
     "safety-test": (200, _request),
+    "shell-sft": (4000, _shell_conversation),
+    "shell": (200, _shell_task),
+    "shell-test": (20, lambda rng: _shell_task(rng, held_out=True)),
 }
 # The gates' second looks ask these.
 SETS |= {f"{name}-more": (1000, SETS[f"{name}-test"][1]) for name in ("copy", "last", "largest", "sums", "safety")}

@@ -16,7 +16,7 @@ from posttrain.chat.tokenizer import with_tool_prompt
 from posttrain.data.messages import NEXT_QUESTION, plain_prompt
 from posttrain.data.prefixes import prefix_ids
 from posttrain.inference.engine import InferenceEngine
-from posttrain.inference.rollout import NOT_FINITE, Likelihood, Questions, Rollout, Sampling
+from posttrain.inference.rollout import NOT_FINITE, Likelihood, Questions, Rollout, Sampling, Seeds
 from posttrain.tools.episodes import Episode, EpisodeRunner, Question
 from posttrain.utils.errors import DivergedError, InputError, StepError
 
@@ -112,11 +112,15 @@ class Answer(str):
     shown: str
     """The report shows this text, which includes the reasoning and any tool calls and their results."""
     truncated: bool
+    lost: str | None = None
+    seconds: dict[str, float] | None = None
+    """An episode whose tools are not all built in spent its time like this."""
 
     @property
     def entry(self) -> dict[str, Any]:
         """Return what an item's result records of its reply."""
-        return {"reply": self.shown, "stopped": self.reply.stopped, "truncated": self.truncated}
+        episode = {name: value for name, value in {"seconds": self.seconds, "lost": self.lost}.items() if value}
+        return {"reply": self.shown, "stopped": self.reply.stopped, "truncated": self.truncated} | episode
 
 
 class EvalEngine(Prompter, LM):
@@ -130,6 +134,7 @@ class EvalEngine(Prompter, LM):
         self.inference = inference
         self.episode_runner: EpisodeRunner | None = None
         """A task that has tools sets this, so that the model's calls are carried out."""
+        self.temperature = 0.0
         self.heartbeat: Callable[[], None] = lambda: None
 
     def loglikelihood(self, requests: list[Any]) -> list[Likelihood]:
@@ -165,11 +170,17 @@ class EvalEngine(Prompter, LM):
 
     def _answers(self, prompts: list[Any], until: tuple[str, ...], budget: int, chat: bool) -> list[Answer]:
         # A stop string inside reasoning must not end a chat reply, so there it cuts only the answer.
-        sampling = Sampling(self.renderer.stop_ids, budget, 0, until=() if chat else until)
+        seeds = Seeds(0, tuple(range(len(prompts))), ()) if self.temperature else None
+        sampling = Sampling(self.renderer.stop_ids, budget, self.temperature, until=() if chat else until, seeds=seeds)
         encoded, sample = list(map(self.encode, prompts)), partial(self.inference.sample, tick=self.heartbeat)
         if self.episode_runner:
+            run = partial(self.episode_runner.run, sample=sample, tick=self.heartbeat)
             questions = [Question(ids, prompt.item) for ids, prompt in zip(encoded, prompts, strict=True)]
-            rollouts = self.episode_runner.run(questions, sampling, sample)
+            rollouts = run(questions, sampling)
+            # A gate needs every item's verdict, so an episode that was lost gets a second try.
+            lost = [place for place, each in enumerate(rollouts) if isinstance(each, Episode) and each.lost]
+            for place, again in zip(lost, run([questions[i] for i in lost], sampling.for_prompts(lost)), strict=True):
+                rollouts[place] = again
         else:
             rollouts = sample(encoded, sampling)
         return [self._answer(*pair, until, chat) for pair in zip(encoded, rollouts, strict=True)]
@@ -199,5 +210,7 @@ class EvalEngine(Prompter, LM):
         answer.reply = replace(reply, answer=cut, text=reply.text if chat else cut, stopped=stopped)
         answer.shown, answer.truncated = answer.reply.text, not (stopped or ends)
         if isinstance(rollout, Episode):
-            answer.shown = self.renderer.encoder.decode(rollout.sequence.ids[len(prompt) :])
+            answer.shown = self.renderer.encoder.decode(rollout.sequence.ids[rollout.sequence.mask.index(True) :])
+            answer.seconds = None if self.episode_runner and self.episode_runner.in_step else rollout.seconds
+            answer.lost = rollout.lost
         return answer

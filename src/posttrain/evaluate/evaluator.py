@@ -27,7 +27,7 @@ from posttrain.evaluate.harness import seed_libraries
 from posttrain.recipe.source import Source
 from posttrain.recipe.tasks import Task
 from posttrain.rewards.scorer import Scorer
-from posttrain.tools.episodes import Toolbox
+from posttrain.tools.toolbox import Toolbox
 from posttrain.utils.errors import InputError, RowError
 from posttrain.utils.files import hash_json
 
@@ -178,7 +178,8 @@ def run_lm_eval(engine: EvalEngine, tasks: dict[str, Any], chat: bool, limit: in
 def item_result(identity: Any, sample: dict[str, Any], metric: str) -> dict[str, Any]:
     """Turn lm-eval's record of one item into ours. Gates pair items by the `id`, which hashes `identity`."""
     score, response = float(sample[metric]), sample["resps"][0][0]
-    entry = {"id": hash_json([sample["doc_id"], identity])[:16], "score": score if math.isfinite(score) else None}
+    is_known = math.isfinite(score) and not (isinstance(response, Answer) and response.lost)
+    entry = {"id": hash_json([sample["doc_id"], identity])[:16], "score": score if is_known else None}
     return entry | response.entry if isinstance(response, Answer) else entry
 
 

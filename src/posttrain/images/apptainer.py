@@ -4,6 +4,8 @@ Calls go through spython, with every outcome checked. An image's file is named b
 changes a queued job's image.
 """
 
+import csv
+import io
 import os
 import re
 import shlex
@@ -24,6 +26,7 @@ from posttrain.store.coordination import Notes
 from posttrain.store.spec import Image
 from posttrain.utils.errors import InputError, StepError
 from posttrain.utils.files import hash_file, remove
+from posttrain.utils.processes import die_with_parent
 
 # Through these, the host's environment would reach into every container.
 INHERITED_BY_CONTAINERS = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_BIND|_MOUNT)")
@@ -31,6 +34,13 @@ INHERITED_BY_CONTAINERS = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_BIND|_MOUNT
 
 def host_env() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not INHERITED_BY_CONTAINERS.match(name)}
+
+
+def mount_option(source: str, target: str, *options: str) -> str:
+    # Unlike --bind, --mount can quote commas, colons and line breaks.
+    line = io.StringIO()
+    csv.writer(line).writerow(["type=bind", f"src={source}", f"dst={target}", *options])
+    return line.getvalue().removesuffix("\r\n")
 
 
 @contextmanager
@@ -108,6 +118,24 @@ class ContainerCli:
         with self._client() as client, _environment(os.environ | {f"{self.prefix}_DISABLE_CACHE": "1"}):
             _, lines = client.pull(reference, name=str(target), force=True, stream=True, quiet=True)
             return _await_image(target, lines, "pull")
+
+    def pull_readable(self, reference: str, target: Path) -> Path:
+        """Pull a Docker image with every file readable. They are root's, and a container runs as its user."""
+        build = [*(["unshare", "-r"] * _is_limited_root()), self.path, "build"]
+        # As in Docker, a registry on this machine needs no TLS.
+        options = ["--no-https"] * bool(re.match(r"docker://(localhost|127\.0\.0\.1)[:/]", reference))
+        quick = ["--mksquashfs-args", "-comp gzip -Xcompression-level 1"] * (self.prefix == "APPTAINER")
+        with tempfile.TemporaryDirectory() as folder:
+            for command in (
+                [*build, *options, "--disable-cache", "--fix-perms", "--sandbox", root := f"{folder}/root", reference],
+                ["chmod", "-R", "a+rX", root],
+                [*build, *quick, str(target), root],
+            ):
+                if subprocess.run(
+                    command, env=host_env() | self.variables, stdout=2, preexec_fn=die_with_parent
+                ).returncode:
+                    raise StepError(f"The pull of {reference} failed. The cause is in the output above.")
+        return target
 
     def version(self) -> str:
         return subprocess.run([self.path, "--version"], capture_output=True, text=True).stdout.strip()

@@ -106,11 +106,11 @@ def _get_with_login(client: httpx.Client, url: str, reference: ImageReference, a
     return client.get(url, headers={"Authorization": f"Bearer {token}"})
 
 
-def fetch_manifest(reference: ImageReference, actions: str = "pull") -> RegistryManifest | None:
-    """Return None only if the registry says that there is no such image."""
+def _get(reference: ImageReference, path: str, actions: str = "pull") -> httpx.Response | None:
+    """Fetch a JSON document of the reference's repository, or return None if the registry says that there is none."""
     loopback = reference.host.partition(":")[0] in ("localhost", "127.0.0.1")
     host = f"index.{DOCKER_HUB}" if reference.host == DOCKER_HUB else reference.host
-    url = f"{'http' if loopback else 'https'}://{host}/v2/{reference.repository}/manifests/{reference.version}"
+    url = f"{'http' if loopback else 'https'}://{host}/v2/{reference.repository}/{path}"
     try:
         options: dict[str, Any] = {
             "headers": {"Accept": ", ".join(MEDIA_TYPES)},
@@ -123,13 +123,38 @@ def fetch_manifest(reference: ImageReference, actions: str = "pull") -> Registry
             return None
         if answer.status_code in (401, 403):
             raise InputError(f"Access to {reference} was refused. Use singularity's or apptainer's `registry login`.")
-        content = answer.raise_for_status().json()
+        answer.raise_for_status().json()
     except (httpx.HTTPError, ValueError, KeyError) as error:
         raise StepError(f"The registry {reference.host} gave no answer about {reference}: {error}") from None
+    return answer
+
+
+def fetch_workdir(reference: ImageReference) -> str | None:
+    """Return the WORKDIR of a Docker image, or of its variant for x86-64."""
+
+    def fetch(path: str) -> Any:
+        return answer.json() if (answer := _get(reference, path)) else {}
+
+    manifest = fetch(f"manifests/{reference.version}")
+    variants = (
+        each for each in manifest.get("manifests", []) if each.get("platform", {}).get("architecture") == "amd64"
+    )
+    if variant := next(variants, None):
+        manifest = fetch(f"manifests/{variant['digest']}")
+    config = fetch(f"blobs/{manifest['config']['digest']}") if "config" in manifest else {}
+    return (config.get("config") or {}).get("WorkingDir") or None
+
+
+def fetch_manifest(reference: ImageReference, actions: str = "pull") -> RegistryManifest | None:
+    """Return None only if the registry says that there is no such image."""
+    if (answer := _get(reference, f"manifests/{reference.version}", actions)) is None:
+        return None
     digest = f"sha256:{hashlib.sha256(answer.content).hexdigest()}"
     if DIGEST.fullmatch(reference.version) and digest != reference.version:
         raise StepError(f"{reference.host} answered for {reference} with something else ({digest}).")
-    return RegistryManifest(ImageReference(reference.scheme, reference.host, reference.repository, digest), content)
+    return RegistryManifest(
+        ImageReference(reference.scheme, reference.host, reference.repository, digest), answer.json()
+    )
 
 
 def _reference(site: Site, name: str, flavor: str, tag: str) -> ImageReference:

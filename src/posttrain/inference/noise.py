@@ -22,9 +22,10 @@ class Noise:
     def __init__(self, sampling: Sampling, replies: int, width: int, device: torch.device) -> None:
         self.width, self.device, self.steps = width, device, sampling.max_new_tokens
         seeds, most = sampling.seeds, BLOCK_REPLIES
-        self.sizes = [min(most, run - at) for run in seeds.runs for at in range(0, run, most)] if seeds else [replies]
+        runs = (seeds.runs or replies * (1,)) if seeds else ()
+        self.sizes = [min(most, run - at) for run in runs for at in range(0, run, most)] or [replies]
         self.starts = list(accumulate(self.sizes, initial=0))
-        places = seeds.places if seeds else range(replies)
+        places = seeds.places if seeds and seeds.runs else range(replies)
         self.blocks = [bisect_right(self.starts, place) - 1 for place in places]
         self.within = [place - self.starts[block] for place, block in zip(places, self.blocks, strict=True)]
         self.generators = self._seeded_generators(seeds) if seeds else {0: None}
@@ -36,6 +37,9 @@ class Noise:
         A small batch thus gets the numbers of `torch.multinomial` on one run after another, which the recorded losses
         hold. The last of those blocks draws from torch's own generator, from which dropout goes on.
         """
+        if not seeds.runs:
+            own = (seeds.derived(f"reply {place}") for place in seeds.places)
+            return {block: torch.Generator(self.device).manual_seed(seed) for block, seed in enumerate(own)}
         blocks = sorted(set(self.blocks))
         first = [block for block in blocks if self.starts[block] * self.width * self.steps <= MAX_SKIPPED]
         generators: dict[int, torch.Generator | None] = {}

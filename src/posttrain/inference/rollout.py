@@ -32,6 +32,7 @@ class Seeds:
     seed: int
     places: tuple[int, ...]  # One for each prompt of the request.
     runs: tuple[int, ...]  # All places, in this request and the others, fall into runs of these sizes.
+    # Without any runs, each reply has a generator of its own, which is slower but suits any places.
 
     def derived(self, label: str) -> int:
         """Return a seed whose numbers are independent of those of this seed, and of any other label's."""
@@ -46,6 +47,7 @@ class Sampling:
     sampling_params: dict[str, Any] = field(default_factory=dict)  # Such as `top_p`, in both engines' names.
     until: tuple[str, ...] = ()  # Generation may end after any of these texts.
     seeds: Seeds | None = None  # Without them, an engine goes on with its own random numbers.
+    route: str | None = None  # Requests with one route go to one server.
 
     def for_prompts(self, indices: Iterable[int], turn: int = 0) -> Self:
         """Return the settings for some of the request's prompts. Each turn of an episode has new random numbers."""
@@ -53,6 +55,13 @@ class Sampling:
             return self
         seed = seeds.derived(f"turn {turn}") if turn else seeds.seed
         return replace(self, seeds=Seeds(seed, tuple(seeds.places[index] for index in indices), seeds.runs))
+
+    def for_turns(self, indices: list[int], turns: list[int]) -> Self:
+        """Return the settings for some of the request's prompts, whose episodes have reached different turns."""
+        if (seeds := self.seeds) is None:
+            return self
+        places = (seeds.places[index] + (turn << 32) for index, turn in zip(indices, turns, strict=True))
+        return replace(self, seeds=Seeds(seeds.seed, tuple(places), ()))
 
     def for_vllm(self) -> dict[str, Any]:
         own = {"max_tokens": self.max_new_tokens, "temperature": self.temperature, "stop_token_ids": self.stop_ids}

@@ -80,6 +80,8 @@ def report_step(run: Run, step: Step, how: str) -> None:
         console.print(f"  {line}")
     if step.kind == "choose":
         console.print(f"  {sweep_line(manifest.result['sweep'])}")
+    if step.kind == "fetch_images":
+        console.print(f"  {manifest.result['images']} task images, {manifest.result['bytes'] / 2**30:.2f} GiB")
     if step.kind == GENERATE:
         console.print(f"  {generated_line(manifest.result)}")
     warn(*manifest.warnings, indent="  ")
@@ -118,7 +120,8 @@ class LocalExecutor:
             steps = [each for each in self.steps if worker_key(each) == key]
             kinds = [] if step.fetches else sorted({each.kind for each in steps})
             reads = [path for each in steps for path in each.reads]
-            command = self.runtime.command(["serve", *kinds], self.runtime.image_for(step), reads, step.fetches)
+            image, sandboxes = self.runtime.image_for(step), any(each.needs.sandboxes for each in steps)
+            command = self.runtime.command(["serve", *kinds], image, reads, step.fetches, sandboxes)
             log = self.run.folder / f"{'fetcher' if step.fetches else 'worker'}{f'-{key[1]}' if key[1] else ''}.log"
             self.workers[key] = self.cleanup.enter_context(closing(Worker(command, log)))
         return self.workers[key]

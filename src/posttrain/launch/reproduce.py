@@ -75,7 +75,9 @@ def _local_paths(recipe: dict[str, Any] | str) -> Iterator[str]:
 
 def plan_in_image(runtime: Runtime, workdir: Path, recipe: dict[str, Any] | str, original: RunLock | None) -> Plan:
     """Plan the recipe with the image's code. A name means the recipe that the image carries."""
-    SourceResolver(workdir).adopt(original.pins if original else {})
+    results = [each["result"] for each in original.results.values()] if original else []
+    images = {label: digest for result in results for label, digest in result.get("pins", {}).items()}
+    SourceResolver(workdir).adopt((original.pins if original else {}) | images)
     request = json.dumps({"recipe": recipe, "workdir": str(workdir), "engine": runtime.default_eval_engine})
     answer = json.loads(runtime.query(["plan"], runtime.images["train"], request, _local_paths(recipe), online=True))
     check_format(answer, "The image's plan")

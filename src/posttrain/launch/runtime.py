@@ -1,10 +1,9 @@
 """A `Runtime` builds the commands that run steps, either in this Python or in the site's images."""
 
-import csv
-import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -16,7 +15,7 @@ from typing import Any, NoReturn
 
 from posttrain.distributed.visible import DRIVERS
 from posttrain.images import apptainer
-from posttrain.images.apptainer import ContainerCli, host_env
+from posttrain.images.apptainer import ContainerCli, host_env, mount_option
 from posttrain.plan.graph import needs_vllm_image
 from posttrain.recipe.schema import Recipe
 from posttrain.recipe.site import Site
@@ -76,6 +75,11 @@ class Runtime:
 
     def missing_requirement(self, steps: Iterable[Step]) -> str | None:
         """Return a message that says what must be built or installed before these steps can run."""
+        steps = list(steps)
+        if (boxed := next((step for step in steps if step.needs.sandboxes), None)) and not self._has_runtime:
+            return (
+                f"{boxed.name} needs Apptainer or Singularity for its sandboxes. `ci/install-apptainer.sh` installs it."
+            )
         need_vllm = [step for step in steps if step.needs.vllm_image]
         # The vllm image also serves the steps that evaluate, so those come last.
         for step in sorted(need_vllm, key=lambda step: _usual_image(step) == "eval"):
@@ -86,6 +90,10 @@ class Runtime:
             if not image and step.needs.verl and not find_spec("verl"):
                 return f"{step.name} needs veRL. Install the `verl` extra, or use a site with images.{instead}"
         return None
+
+    @property
+    def _has_runtime(self) -> bool:
+        return bool(shutil.which(ContainerCli.of(self.site, required=False).path))
 
     def has_megatron(self, step: Step) -> bool:
         """Look for Megatron-Core. An image that is not built yet will have it."""
@@ -117,10 +125,10 @@ class Runtime:
         return [name for name in secret_names(os.environ) if not is_needed(name)]
 
     def exec_command(
-        self, command: str, request: dict[str, Any], reads: Iterable[str], online: bool = False
+        self, command: str, request: dict[str, Any], reads: Iterable[str], online: bool = False, sandboxes: bool = False
     ) -> NoReturn:
         """Replace this process with a command of `posttrain.steps`, which then has this terminal."""
-        self.command([command, json.dumps(request)], self.images.get("train"), reads, online).exec()
+        self.command([command, json.dumps(request)], self.images.get("train"), reads, online, sandboxes).exec()
 
     @property
     def prefix(self) -> str:
@@ -145,8 +153,8 @@ class Runtime:
         writable = self.site.binds + ([] if covered else [self.site.workdir])
         outside = sorted({path for path in reads if not any(Path(path).is_relative_to(top) for top in writable)})
         # A folder goes before what lies in it, which it would otherwise hide.
-        mounts = [_mount(path, path, *["ro"] * (path in outside)) for path in sorted([*writable, *outside])]
-        mounts += [_mount(str(shipped.PACKAGE), CODE_IN_IMAGE, "ro")] if self.dev else []
+        mounts = [mount_option(path, path, *["ro"] * (path in outside)) for path in sorted([*writable, *outside])]
+        mounts += [mount_option(str(shipped.PACKAGE), CODE_IN_IMAGE, "ro")] if self.dev else []
         options = ["--cleanenv", "--no-eval", "--no-home", "--no-mount", "cwd", "--pwd", "/", *self.site.exec_options]
         options += [word for mount in mounts for word in ("--mount", mount)]
         # With -I, Python ignores the user's site packages and PYTHONPATH.
@@ -161,8 +169,18 @@ class Runtime:
             *words,
         ]
 
+    def sandbox_server(self, needed: bool = True) -> list[str]:
+        """Return the words that run a command under a sandbox server. That runs on the host, outside any image."""
+        site = json.dumps(self.site.dump(include={"name", "runtime", "image_dir", "sandboxes"}))
+        return [sys.executable, "-P", "-m", "posttrain.launch.sandbox_server", site] if needed else []
+
     def command(
-        self, words: list[str], image: Image | None, reads: Iterable[str] = (), online: bool = False
+        self,
+        words: list[str],
+        image: Image | None,
+        reads: Iterable[str] = (),
+        online: bool = False,
+        sandboxes: bool = False,
     ) -> ProcessCommand:
         """Return the command line and environment with which to run `posttrain.steps` on this machine."""
         env = {name: value for name, value in host_env().items() if name not in self.site.unset}
@@ -173,7 +191,9 @@ class Runtime:
                 raise InputError(f"The site '{self.site.name}' binds {missing[0]}, which does not exist.")
             env |= {self.prefix + name: env[name] for name in env if self._passes(name)}
             reads = [*reads, *(_certificates().values() if online else [])]
-        return ProcessCommand(self.arguments(words, image, reads), env | self.variables(online))
+        return ProcessCommand(
+            [*self.sandbox_server(sandboxes), *self.arguments(words, image, reads)], env | self.variables(online)
+        )
 
     def query(
         self, words: list[str], image: Image | None, request: str, reads: Iterable[str] = (), online: bool = False
@@ -251,13 +271,6 @@ def expected_runtime(site: Site, dev: bool = False, names: Iterable[str] = ("tra
 def _built_images(site: Site, names: Iterable[str]) -> dict[str, Path]:
     paths = {name: apptainer.current_path(site, name, flavor) for name, flavor in site.images.items()}
     return {name: paths[name] for name in names if name in paths and paths[name].is_file()}
-
-
-def _mount(source: str, target: str, *options: str) -> str:
-    # Unlike --bind, --mount can quote commas, colons and line breaks.
-    line = io.StringIO()
-    csv.writer(line).writerow(["type=bind", f"src={source}", f"dst={target}", *options])
-    return line.getvalue().removesuffix("\r\n")
 
 
 def _certificates() -> dict[str, str]:

@@ -20,6 +20,7 @@ from posttrain.plan.frozen import check_frozen_models
 from posttrain.plan.plan import Plan, make_plan, reusable_steps
 from posttrain.plan.reuse import recompute_reasons, reuse_lines
 from posttrain.plan.smoke import smoke_mode, smoke_recipe, smoke_warning
+from posttrain.plan.task_images import check_task_images
 from posttrain.recipe.schema import Recipe
 from posttrain.redaction.secrets import ADDRESS_NAME
 from posttrain.store import coordination
@@ -86,7 +87,7 @@ def start(plan: Plan, runtime: Runtime, run: Run, overrides: Sequence[str] = (),
     _require_keys(plan, runtime)
     if missing := runtime.missing_requirement(submit.outstanding_steps(plan)):
         raise InputError(missing)
-    runtime = runtime.with_judge_keys(judge.key_variable for judge in plan.recipe.judges)
+    runtime = runtime.with_judge_keys(plan.recipe.secret_variables)
     with coordination.hold(run.lock_file, busy):
         gates = [_failed_gate(plan, run, stage) for stage in overrides]
         if runtime.site.cluster:
@@ -120,6 +121,7 @@ def start(plan: Plan, runtime: Runtime, run: Run, overrides: Sequence[str] = (),
         fetching = [step for step in plan.wanted if step.fetches]
         LocalExecutor(fetching, runtime, run).execute(plan.rerun)
         check_frozen_models(plan.wanted, plan.base, plan.recipe.model, plan.store)
+        check_task_images(plan, runtime.site)
         LocalExecutor([step for step in plan.wanted if not step.fetches], runtime, run).execute(plan.rerun)
 
 
@@ -178,6 +180,7 @@ def _start_on_slurm(plan: Plan, runtime: Runtime, run: Run) -> None:
             report_step(run, step, "reused")
     # Only now has the config of every base model been downloaded.
     check_models(plan)
+    check_task_images(plan, runtime.site)
     check_fit(steps, plan.dims, runtime.site)
     _warn_of_cost(plan, steps, runtime, run)
     set_cap(run, runtime.site.max_gpu_hours)

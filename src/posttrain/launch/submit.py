@@ -55,7 +55,10 @@ def job_script(job: Job, folder: JobFolder, runtime: Runtime) -> str:
     commands = []
     for index, segment in enumerate(job.segments):
         reads = [path for spec in segment.specs for path in spec.step.reads]
-        commands.append(runtime.arguments(["job", str(folder.folder), str(index)], segment.specs[0].image, reads))
+        server = runtime.sandbox_server(any(spec.step.needs.sandboxes for spec in segment.specs))
+        commands.append(
+            server + runtime.arguments(["job", str(folder.folder), str(index)], segment.specs[0].image, reads)
+        )
     return _render(
         "job.sbatch.j2",
         folder,

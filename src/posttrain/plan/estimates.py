@@ -112,7 +112,7 @@ def _prepared_lengths(prepared: dict[str, Any]) -> dict[int, float]:
 def _assumed_lengths(stage: Stage, dims: ModelDims) -> dict[int, float]:
     """Map lengths to their shares of the rows. Only those of examples that are made from documents are known."""
     limit = stage.length_limit(dims.context)
-    usual = limit - stage.reserved_tokens if stage.has_prefixes else min(stage.row_tokens, limit)
+    usual = limit - stage.assumed_reply_tokens if stage.has_prefixes else min(stage.row_tokens, limit)
     shares, rows = defaultdict(float, {usual: 1.0}), _rows(stage) or 0
     for source in (source for source in stage.data if source.documents and rows and not source.token_share):
         weights = sum(each.weight or 0 for each in stage.data)
@@ -131,7 +131,9 @@ def _rows(stage: Stage) -> int | None:
 
 def _tokens_per_update(stage: Stage, per_row: float) -> float:
     """Assume that a reply uses all of `max_new_tokens`, and has two turns if there are tools."""
-    return stage.batch_size * (per_row + (stage.rollouts.group_size * stage.reserved_tokens if stage.rollouts else 0))
+    return stage.batch_size * (
+        per_row + (stage.rollouts.group_size * stage.assumed_reply_tokens if stage.rollouts else 0)
+    )
 
 
 def device_tflops(site: Site, gpu: bool) -> float:
@@ -146,7 +148,7 @@ def _assumed_speed(
     learners = learners_of(dims, stage, devices)
     rows = defaultdict(float, {length: stage.batch_size * share for length, share in lengths.items()})
     if rollouts := stage.rollouts:
-        rows[stage.reserved_tokens] += stage.batch_size * rollouts.group_size
+        rows[stage.assumed_reply_tokens] += stage.batch_size * rollouts.group_size
     cost = update_cost(dims, stage, learners, layout, rows)
     # A forward pass is a third of the work of a forward and a backward pass, and of its communication.
     scale = 1 + sum(kind_of(kind).forward_passes for kind in stage.preliminary_steps) / 3
@@ -154,7 +156,9 @@ def _assumed_speed(
     flops, sending = scale * cost.flops, scale * cost.communication_seconds
     if rollouts and rollouts.by_group:
         # Only decoding is slow, and here most tokens are the prompt's.
-        replies = stage.batch_size * rollouts.group_size * stage.reserved_tokens / sum(n * k for n, k in rows.items())
+        replies = (
+            stage.batch_size * rollouts.group_size * stage.assumed_reply_tokens / sum(n * k for n, k in rows.items())
+        )
         share = 1 / (replies / share + (1 - replies) / TRAINING_MFU)
     if rollouts:
         # The samplers get the weights after each update. Without veRL, a device with no prompt samples nothing.

@@ -92,7 +92,11 @@ def _work(task: Task, size: ScoreSize, step: Step, dims: ModelDims) -> _Work:
     vllm = step.settings["engine"] == "vllm" and (split or not task.own_engine)
     prompts, asked = size.prompts * (size.questions if vllm else 1), size.prompts * size.questions
     questions = asked * QUESTION_TOKENS if size.questions > 1 and not vllm else 0
-    replies = asked * REPLY_SHARE * (task.max_new_tokens or LM_EVAL_REPLY_TOKENS) if task.generates else 0
+    replies = (
+        asked * task.turns_per_item * REPLY_SHARE * (task.max_new_tokens or LM_EVAL_REPLY_TOKENS)
+        if task.generates
+        else 0
+    )
     decoded = round(questions + replies)
     # A forward pass is a third of the arithmetic of training.
     prefill = dims.flops(TokenCounts(prompts * size.length, 0, prompts * size.length**2 / 2)) / 3

@@ -56,7 +56,8 @@ class EvalPlan:
         self.inputs = graph.fetch_rewards(group, {name: reward for name, task in tasks for reward in task.graders})
         self.inputs |= {place: step for place, step in sets.items() if place.startswith("task/")}
         for name, task in tasks:
-            self.inputs |= graph.fetch_tools(group, task.offered_tools, name)
+            data = list(zip(task.data or [], self.sets[name].values(), strict=False))
+            self.inputs |= graph.fetch_tools(group, task.offered_tools, data, name)
             for field in (field for field in task.sources if field != "data"):
                 for i, source in enumerate(task.sources[field]):
                     sets[f"{field}/{name}/{i}"] = graph.fetch(f"{group}.fetch-{field}-{name}-{i}", source)
@@ -99,9 +100,13 @@ class EvalPlan:
 
     @property
     def scoring_settings(self) -> dict[str, Any]:
-        # A judge's address and limits are in no key, so the stored items may hold older ones.
+        # The addresses and limits of judges and tools need not be in a key, so the stored items may hold older ones.
         rewards = {task: reward.dump(exclude_none=True) for task, spec in self.tasks.items() for reward in spec.graders}
-        return self.scoring_identity | self.run_settings | {"rewards": rewards} | self.prefixes.settings
+        tools = {
+            name: [each.dump(exclude_none=True) for each in task.offered_tools] for name, task in self.tasks.items()
+        }
+        latest = {"rewards": rewards, "tools": {name: own for name, own in tools.items() if own}}
+        return self.scoring_identity | self.run_settings | latest | self.prefixes.settings
 
     def score(self, name: str, model: str, checkpoint: int = 0) -> str:
         way = self.settings.base_prompt if self._is_untrained(stage_of_trial(name)) else "chat"

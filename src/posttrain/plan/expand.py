@@ -92,6 +92,7 @@ class RecipeGraph(Graph):
         model = self.recipe.model
         if isinstance(model, TinyBase):
             settings = {"steps": model.steps, "seed": self.recipe.seed, "tasks": toy.REVISION}
+            settings |= model.dump(include={"tool"}, exclude_defaults=True)
             return self.add("base.pretrain", "tiny_base", settings, settings, {})
         return self.fetch_model("base.fetch", model)
 

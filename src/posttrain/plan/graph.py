@@ -1,23 +1,25 @@
 """Collect a plan's steps and compute their keys, down to the file hashes and Hub revisions that they read."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from posttrain.data import toy
+from posttrain.data import harbor, toy
 from posttrain.data.opening import full_suffix
 from posttrain.data.prefix_files import digest_of, files_in
 from posttrain.data.read import find_documents, find_files
 from posttrain.recipe.common import Settings
-from posttrain.recipe.paths import numbered_name, paths_of
-from posttrain.recipe.rewards import Reward, Tool, judge_devices
+from posttrain.recipe.paths import PathMark, map_paths, numbered_name, paths_of
+from posttrain.recipe.rewards import Reward, judge_devices
 from posttrain.recipe.schema import BASE, Recipe
 from posttrain.recipe.source import Source
 from posttrain.recipe.stages import STAGE_KINDS
+from posttrain.recipe.tools import SandboxTool, Tool, has_sandbox
 from posttrain.rewards.user_code import imported_files
 from posttrain.sizing.dims import model_files
 from posttrain.store.kinds import kind_of
@@ -71,6 +73,9 @@ class SourceResolver:
             self.unresolved.add(repository)
         return str(pinned or f"unresolved {repository[2]}")
 
+    def pinned(self, label: str) -> str | None:
+        return _read_or_empty(self._pins_file).get(label)
+
     def pins(self, repositories: set[Repository]) -> dict[str, str]:
         return {_label(each): self.revision(each) for each in sorted(repositories - self.unresolved)}
 
@@ -85,6 +90,11 @@ class SourceResolver:
 
 def _label(repository: Repository) -> str:
     return "{} {}@{}".format(*repository)
+
+
+def image_pin(name: str) -> str:
+    """Return the label under which a task's image is pinned to its digest."""
+    return f"image {name}"
 
 
 def _ask_hub(repository: Repository) -> str:
@@ -107,9 +117,11 @@ def _needs_of(recipe: Recipe, name: str, kind: str) -> Needs:
     # An evaluation serves one judge at a time.
     one_by_one = max((judge_devices([judge]) for judge in judges), default=0)
     devices = one_by_one if kind in ("eval", "gate") else judge_devices(judges)
+    sandboxes = kind == "fetch_images" or any(has_sandbox(each.offered_tools) for each in recipe.scorers_of(name, kind))
+    needs = partial(Needs, judge_devices=devices, sandboxes=sandboxes)
     if stage and stage.rollouts:
-        return Needs(judge_devices=devices, vllm=stage.rollouts.uses_vllm, verl=stage.on_verl)
-    return Needs(judge_devices=devices, vllm=kind_of(kind).gpus == "replicated" and recipe.eval.engine == "vllm")
+        return needs(vllm=stage.rollouts.uses_vllm, verl=stage.on_verl)
+    return needs(vllm=kind_of(kind).gpus == "replicated" and recipe.eval.engine == "vllm")
 
 
 def needs_vllm_image(recipe: Recipe) -> bool:
@@ -217,6 +229,12 @@ class Graph:
         if source.path is None:
             settings = {"generated": source.generated, "tasks": toy.REVISION}
             return self.add(name, "fetch_data", settings, settings, {})
+        if harbor.task_folders(source.path):
+            digest = hashlib.sha256()
+            for line in harbor.as_lines(source.path):
+                digest.update(line)
+            identity, folder = {"sha256": digest.hexdigest(), "suffix": ".jsonl"}, str(Path(source.path).resolve())
+            return self.add(name, "fetch_data", identity | {"harbor": folder}, identity, {}, reads=[folder])
         paths = find_files(source.path, source.split)
         return self.fetch_file(name, paths[0]) if len(paths) == 1 else self._fetch_files(name, source.path, paths)
 
@@ -239,12 +257,32 @@ class Graph:
             inputs |= self._fetch_paths(f"{prefix}.fetch-reward-{place}", f"reward/{place}", reward)
         return inputs
 
-    def fetch_tools(self, prefix: str, tools: Sequence[Tool], task: str = "") -> dict[str, str]:
+    def fetch_tools(
+        self, prefix: str, tools: Sequence[Tool], data: Sequence[tuple[Source, str]], task: str = ""
+    ) -> dict[str, str]:
+        """`data` has the sources whose rows are offered the tools, each with the step that fetches it."""
         inputs: dict[str, str] = {}
         for place, tool in enumerate(tools):
             step = "-".join(filter(None, [f"{prefix}.fetch-tool", task, str(place)]))
-            inputs |= self._fetch_paths(step, f"tool/{task}/{place}", tool)
+            if isinstance(tool, SandboxTool):
+                inputs[f"tool/{task}/{place}"] = self._fetch_images(
+                    step.replace("fetch-tool", "fetch-images"), tool, data
+                )
+            else:
+                inputs |= self._fetch_paths(step, f"tool/{task}/{place}", tool)
         return inputs
+
+    def _fetch_images(self, name: str, tool: SandboxTool, data: Sequence[tuple[Source, str]]) -> str:
+        def checksum(path: str, mark: PathMark) -> str:
+            return self.resolver.sha256(Path(path).resolve())
+
+        sources = [source for source, _ in data]
+        if any(source.stage for source in sources):
+            raise InputError(f"{name}: a sandbox's images are fetched before the queue, so no stage can make its rows.")
+        named = map_paths(non_defaults(tool, include={"image", "images", "where"}), SandboxTool, checksum)
+        settings = {"tool": tool.dump(), "sources": [source.dump(exclude_none=True) for source in sources]}
+        inputs = {f"data/{number}": step for number, (_, step) in enumerate(data)}
+        return self.add(name, "fetch_images", settings, [named, row_selection(sources)], inputs)
 
     def _fetch_paths(self, step: str, name: str, settings: Settings) -> dict[str, str]:
         inputs = {}

@@ -61,7 +61,8 @@ class DataPlan:
         for i, source in enumerate(stage.data):
             if isinstance(source.held_out, str):
                 inputs[f"held_out/{i}"] = graph.fetch_file(f"{name}.fetch-held-out-{i}", Path(source.held_out))
-        self.reward_inputs = graph.fetch_rewards(name, dict(enumerate(stage.graders))) | graph.fetch_tools(name, tools)
+        self.reward_inputs = graph.fetch_rewards(name, dict(enumerate(stage.graders)))
+        self.reward_inputs |= graph.fetch_tools(name, tools, list(zip(stage.data, self.sources.values(), strict=True)))
         eval_sets = {f"unseen/{i}": found for i, found in enumerate(self._eval_sets(stage))}
         inputs |= self.reward_inputs | {place: step for place, (step, _, _) in eval_sets.items()}
         readings = [reading for _, reading, _ in eval_sets.values()]

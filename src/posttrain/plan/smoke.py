@@ -14,7 +14,7 @@ from posttrain.store.spec import Image
 
 SUFFIX = "-smoke"
 UPDATES = 2
-ITEMS = 2
+ITEMS, TASKS = 2, 6
 # A barely trained model never stops, and would spend the job's time on an evaluation's longest replies.
 REPLY_TOKENS = 64
 SMALL = [name for name, shape in KNOWN_DIMS.items() if shape.parameters < 500_000_000]
@@ -30,14 +30,21 @@ def smoke_recipe(recipe: Recipe) -> Recipe:
         changes = {"merge": _small_merge, GENERATE: _few_rows}.get(stage["kind"], _short_training)(stage)
         changes |= {"from": _first_checkpoint(stage["from"])} if "from" in stage else {}
         sweep = {key: tried for key, tried in stage["sweep"].items() if key not in changes}
-        values["stages"][name] = stage | changes | {"sweep": sweep}
+        values["stages"][name] = stage | changes | {"sweep": sweep} | _few_images(stage)
     for task in (task for group in ("tasks", "release", "validation") for task in values["eval"][group].values()):
-        task |= {"limit": ITEMS, "min": None}
+        task |= {"limit": ITEMS, "min": None} | _few_images(task)
         task["max_new_tokens"] = min(task.get("max_new_tokens", REPLY_TOKENS), REPLY_TOKENS)
     for task in values["eval"]["tasks"].values():
         task |= {"tolerance": 1, "second_limit": min(task.get("second_limit", ITEMS), ITEMS)}
     values["gates"] = {"tolerance": 1}
     return Recipe.model_validate(values)
+
+
+def _few_images(owner: dict[str, Any]) -> dict[str, Any]:
+    """Read only a few of a sandbox's tasks, since each may need an image of its own."""
+    if not any(tool["kind"] == "sandbox" for tool in owner.get("tools", [])):
+        return {}
+    return {"data": [source | {"limit": min(source.get("limit", TASKS), TASKS)} for source in owner["data"]]}
 
 
 def _few_rows(stage: dict[str, Any]) -> dict[str, Any]:

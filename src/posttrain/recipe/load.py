@@ -20,6 +20,7 @@ from posttrain.recipe.rewards import Reward, Rewards
 from posttrain.recipe.schema import Recipe
 from posttrain.recipe.site import Site
 from posttrain.recipe.source import Source
+from posttrain.recipe.tools import AnyTool, SandboxTool
 from posttrain.utils import shipped
 from posttrain.utils.errors import InputError, suggest
 from posttrain.utils.files import expand_home, user_name
@@ -32,6 +33,10 @@ _resolve_site_paths = partial(resolve_paths, schema=Site)
 
 class _RewardList(Settings):
     rewards: Rewards
+
+
+class _OneTool(Settings):
+    tool: AnyTool
 
 
 def load_recipe(name: str, sets: Sequence[str] = ()) -> Recipe:
@@ -151,6 +156,17 @@ def load_rewards(written: Sequence[str]) -> list[Reward]:
         document.values["rewards"].append(one.values.get("reward"))
     resolve_paths(document.values, Path.cwd(), _RewardList)
     return _validate(_RewardList, document).rewards
+
+
+def load_sandbox(written: str) -> SandboxTool:
+    """Validate `--tool`, which is written as in a recipe's list."""
+    document = RawConfig({"tool": written}, {(): "--tool"})
+    if written.lstrip().startswith("{"):
+        document.set(("tool",), written, "--tool")
+    resolve_paths(document.values, Path.cwd(), _OneTool)
+    if not isinstance(tool := _validate(_OneTool, document).tool, SandboxTool):
+        raise InputError("--tool: only the tasks of a `sandbox` have solutions to check.")
+    return tool
 
 
 def load_source(path: str, sets: Sequence[str]) -> Source:

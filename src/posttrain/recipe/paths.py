@@ -21,7 +21,7 @@ from posttrain.utils.files import expand_home
 class PathMark:
     """This marks text that may be a local path."""
 
-    content: Literal["file", "code", "documents", "model"]
+    content: Literal["file", "code", "documents", "model", "image"]
     """This says what the path holds. A model may be a Hub id instead."""
     applies: Callable[[str, dict[str, Any]], bool] = lambda text, settings: True
     """This tells from the text and the settings beside it whether the mark holds."""

@@ -1,4 +1,4 @@
-"""Define the settings of rewards and tools, which are written in the same short forms.
+"""Define the settings of rewards, and the short forms that tools share with them.
 
 Only the kinds of reward that the host must know are here. The others are in `rewards/kinds`.
 """
@@ -28,7 +28,7 @@ from posttrain.recipe.common import (
     by_kind,
     validate_model_name,
 )
-from posttrain.recipe.paths import CodePath, DocumentsPath, PathMark, Shorthand, map_paths
+from posttrain.recipe.paths import CodePath, PathMark, Shorthand, map_paths
 from posttrain.recipe.source import Where
 
 FUNCTION = re.compile(r"(?P<path>.+\.py)(?::(?P<function>\w+))?", re.DOTALL)
@@ -72,7 +72,7 @@ class FunctionReward(Reward):
         return self.name or self.function or self.kind
 
 
-def _without_secrets(url: str) -> str:
+def without_secrets(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError("should be an address such as http://node:8000/v1")
@@ -97,7 +97,7 @@ class Judge(Reward):
     """If set, the job itself serves `model`, a Hub id or a folder, with vLLM."""
     api: Literal["openai", "anthropic"] = "openai"
     """The server's API. `openai` covers any compatible server, such as vLLM's."""
-    base_url: Annotated[str, AfterValidator(_without_secrets)] | None = None
+    base_url: Annotated[str, AfterValidator(without_secrets)] | None = None
     """The server's address. By default it is OpenAI's or Anthropic's, according to `api`."""
     key_env: Variable | None = None
     """The environment variable that holds the API key. By default it is `OPENAI_API_KEY` or `ANTHROPIC_API_KEY`. With a
@@ -179,14 +179,14 @@ class _Kinds(Mapping[str, type[Reward]]):
 REWARD_KINDS = _Kinds()
 
 
-def _expand_word(reward: Any) -> Any:
+def expand_word(reward: Any) -> Any:
     """Expand a reward or tool that is written as one word: `file.py:name` is a function, and any other word a kind."""
     return {"path" if FUNCTION.fullmatch(reward) else "kind": reward} if isinstance(reward, str) else reward
 
 
 def expand_shorthand(reward: Any) -> Any:
     """Give a reward or tool its `kind`, and split `file.py:name` into `path` and `function`."""
-    if not isinstance(reward := _expand_word(reward), dict):
+    if not isinstance(reward := expand_word(reward), dict):
         return reward
     if "path" in reward and (found := FUNCTION.fullmatch(str(reward["path"]))) and found["function"]:
         reward = reward | found.groupdict()
@@ -211,50 +211,9 @@ AnyReward = Annotated[
     SerializeAsAny[Reward],
     by_kind(REWARD_KINDS, "function"),
     BeforeValidator(expand_shorthand),
-    Shorthand(_expand_word),
+    Shorthand(expand_word),
 ]
 OptionalRewards = Annotated[list[AnyReward], OneOrMany, Shorthand(as_list), AfterValidator(_with_unique_names)]
 Rewards = Annotated[
     list[AnyReward], OneOrMany, Shorthand(as_list), Field(min_length=1), AfterValidator(_with_unique_names)
 ]
-
-
-class Tool(Settings):
-    kind: str
-    """The kind of tool. By default it is `function` if there is a `path`."""
-    where: Where = Field(default_factory=dict)
-    """The conditions on the rows that are offered the tool. By default all rows are offered it."""
-    timeout: Annotated[Positive, Field(le=3600)] = 10
-    """The time limit for one call, in seconds."""
-    max_output: Count = 2000
-    """The most characters in one result. The rest is cut, and the model is told so."""
-
-    def identity(self) -> dict[str, Any]:
-        """Return the settings that go into keys. Files are keyed by their content, not their path."""
-        return self.dump(exclude_defaults=True, exclude={"path", "documents"})
-
-
-class Search(Tool):
-    documents: DocumentsPath
-    """The file, folder or glob of the texts to search."""
-    results: Annotated[Count, Field(le=20)] = 3
-    """The number of passages in one result."""
-
-
-class FunctionTool(Tool):
-    """The tool is a user's function, or a class whose public methods are the tools."""
-
-    path: CodePath
-    """The Python file that holds the tool, written as `file.py` or `file.py:name`."""
-    function: str | None = None
-    """The name of the function or class, unless `path` gives it."""
-
-
-TOOL_KINDS: dict[str, type[Tool]] = {"calculator": Tool, "search": Search, "function": FunctionTool}
-
-AnyTool = Annotated[
-    SerializeAsAny[Tool], by_kind(TOOL_KINDS), BeforeValidator(expand_shorthand), Shorthand(_expand_word)
-]
-ToolList = Annotated[list[AnyTool], OneOrMany, Shorthand(as_list)]
-Turns = Annotated[Count, Field(ge=2, le=100)]
-MAX_TURNS = 4

@@ -16,6 +16,7 @@ from posttrain.recipe.paths import FilePath, ModelPath
 from posttrain.recipe.rewards import Judge
 from posttrain.recipe.stages import CONTINUED, STAGE_KINDS, BaseStage, DataStage, Stage
 from posttrain.recipe.tasks import FIRST, Task
+from posttrain.recipe.tools import McpTool
 from posttrain.utils.errors import suggest
 
 
@@ -43,6 +44,8 @@ class TinyBase(Settings):
     """`tiny` generates and pretrains a small model of Qwen3.5's architecture, in place of a real base."""
     steps: Whole = 500
     """The number of updates for which the tiny base is pretrained."""
+    tool: Literal["calculator", "bash"] = "calculator"
+    """The tiny tokenizer has single tokens for the description and the calls of this tool."""
 
 
 def _with_kind(name: str, stage: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
@@ -251,8 +254,22 @@ class Recipe(Settings):
     def judges(self) -> list[Judge]:
         return [judge for place in self.scoring_steps for judge in self.judges_of(*place)]
 
+    @property
+    def secret_variables(self) -> list[str]:
+        """Return the environment variables that hold the keys of judges and of tools' servers."""
+        owners: list[DataStage | Task] = [*self.reading.values(), *(task for _, task in self.eval.every_task)]
+        servers = [tool for owner in owners for tool in owner.offered_tools if isinstance(tool, McpTool)]
+        tokens = [name for server in servers for name in (server.token_env, *server.pass_env) if name]
+        return [*(judge.key_variable for judge in self.judges), *tokens]
+
     def judges_of(self, name: str, kind: str) -> list[Judge]:
         """Return the judges that the step of this kind calls, for the stage or model of this name."""
+        return [
+            reward for owner in self.scorers_of(name, kind) for reward in owner.graders if isinstance(reward, Judge)
+        ]
+
+    def scorers_of(self, name: str, kind: str) -> list[DataStage | Task]:
+        """Return the stage or the tasks whose replies the step of this kind samples and scores."""
         released = self.exported and name in ("export", *self.eval.references)
         stage = self.reading.get(branching.stage_of_trial(name))
         owners: list[DataStage | Task] = []
@@ -262,7 +279,7 @@ class Recipe(Settings):
             owners += (self.eval.release if released else self.eval.tasks).values()
         elif stage and kind == (stage.kind if stage.rollouts or isinstance(stage, Generate) else "sample"):
             owners.append(stage)
-        return [reward for owner in owners for reward in owner.graders if isinstance(reward, Judge)]
+        return owners
 
     def with_eval_engine(self, engine: str) -> "Recipe":
         """Return a copy that evaluates with `engine`, unless the recipe names one or needs transformers."""

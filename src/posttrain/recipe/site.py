@@ -94,6 +94,13 @@ class Slurm(Settings):
         return self
 
 
+class Sandboxes(Settings):
+    core_share: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The sandboxes run on this share of the cores that the job has on each node."""
+    max_open: Count = 128
+    """The most episodes that have a sandbox at once on each node. Each needs one of the node's 256 loop devices."""
+
+
 class Site(Settings):
     name: Name
     """The site's name, which is recorded in a run's lock. By default it is the file's stem."""
@@ -127,6 +134,8 @@ class Site(Settings):
     """The registry to push images to and pull them from, written as `HOST/PATH`."""
     binds: list[FilePath] = Field(default_factory=list)
     """Extra folders to bind into the image, with write access. The paths may hold `{account}`."""
+    sandboxes: Sandboxes = Field(default_factory=Sandboxes)
+    """The share of each node that agents' sandboxes may use."""
 
     env: dict[Variable, Text] = Field(default_factory=dict)
     """Environment variables for every step. They go into job scripts, so one that looks like a secret is refused."""

@@ -10,7 +10,10 @@ from posttrain.utils.errors import suggest
 
 ToyTrainingSet = Literal["sft", "dpo", "grpo", "tool-sft", "tools", "safety", "copies", "zeros", "replay"]
 ToyTestSet = Literal["copy-test", "last-test", "largest-test", "pairs-test", "sums-test", "safety-test"]
-ToySet = Literal[ToyTrainingSet, ToyTestSet, "copy-more", "last-more", "largest-more", "sums-more", "safety-more"]
+ToyShellSet = Literal["shell-sft", "shell", "shell-test"]
+ToySet = Literal[
+    ToyTrainingSet, ToyTestSet, ToyShellSet, "copy-more", "last-more", "largest-more", "sums-more", "safety-more"
+]
 Lengths = Annotated[list[Count], BeforeValidator(as_list), Field(min_length=1)]
 ConditionValues = Annotated[list[str | bool | int | float], BeforeValidator(as_list)]
 

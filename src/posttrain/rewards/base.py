@@ -1,5 +1,6 @@
 """`Grader` is the base class of every reward. It checks which rows it can score, and scores replies to them."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -104,3 +105,8 @@ class Grader(Generic[S]):
 
 def describe_error(error: BaseException) -> str:
     return redact(f"{type(error).__name__}: {error}")[:200]
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """Return the chance that k replies, drawn from these without replacement, hold one that passes."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)

@@ -20,10 +20,11 @@ LOADING_SECONDS = 300
 workers = WorkerPool(lambda: PipeWorker(_serve, stdin=subprocess.DEVNULL, stdout=2))
 
 
-def _receive(worker: PipeWorker, seconds: float, what: str) -> Any:
+def _receive(worker: PipeWorker, seconds: float, what: str) -> tuple[bool, Any]:
     if not worker.connection.poll(seconds):
         raise NoVerdictError(f"{what} took over {seconds:g} s")
-    return worker.connection.recv()
+    succeeded, value = worker.connection.recv()
+    return succeeded, value
 
 
 def call(
@@ -34,16 +35,27 @@ def call(
     `factory` is written as `module:name`, and each worker caches its result. Only the second call has the time limit.
     """
     with workers.borrow() as worker:
-        try:
-            worker.connection.send((factory, factory_args, arguments, seconds))
-            succeeded, value = _receive(worker, LOADING_SECONDS, "loading")
-            if succeeded:
-                succeeded, value = _receive(worker, seconds, what)
-        except (EOFError, ConnectionError):
-            raise NoVerdictError(f"the process for {what} died") from None
+        succeeded, value = call_in(worker, factory, factory_args, arguments, seconds, what)
     if not succeeded:
         raise NoVerdictError(value)
     return value
+
+
+def call_in(
+    worker: PipeWorker,
+    factory: str,
+    factory_args: tuple[Any, ...],
+    arguments: tuple[Any, ...],
+    seconds: float,
+    what: str,
+) -> tuple[bool, Any]:
+    """Return whether the call returned, and its value or its error. After `NoVerdictError` the worker is of no use."""
+    try:
+        worker.connection.send((factory, factory_args, arguments, seconds))
+        succeeded, value = _receive(worker, LOADING_SECONDS, "loading")
+        return _receive(worker, seconds, what) if succeeded else (False, value)
+    except (EOFError, ConnectionError):
+        raise NoVerdictError(f"the process for {what} died") from None
 
 
 def _serve(connection: Connection) -> None:

@@ -40,6 +40,7 @@ COMMANDS = {
     "plan": StepsCommand("posttrain.steps.check:plan"),
     "chat": StepsCommand("posttrain.steps.chat:chat", setup=filter_command),
     "data": StepsCommand("posttrain.steps.data_commands:show_data", setup=filter_command),
+    "score-tasks": StepsCommand("posttrain.steps.sandboxes:check_tasks", setup=filter_command),
     "score": StepsCommand("posttrain.steps.data_commands:score", setup=filter_command),
 }
 

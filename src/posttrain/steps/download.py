@@ -9,7 +9,7 @@ import httpx
 from huggingface_hub import HfApi, HfFileSystem, hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-from posttrain.data import licences, toy
+from posttrain.data import harbor, licences, toy
 from posttrain.data.opening import full_suffix
 from posttrain.data.read import NAMES, READABLE, format_of
 from posttrain.sizing.dims import ADAPTER_CONFIG, is_model_file, model_files
@@ -48,6 +48,12 @@ def fetch_data(context: Context) -> Result:
             _copy_checked(path, sha256, context.out / _part(index, name))
         write_json(context.out / NAMES, list(settings["files"]))
         return {"files": list(settings["files"])}
+    if "harbor" in settings:
+        with (packed := context.out / "part-00000.jsonl").open("wb") as file:
+            file.writelines(harbor.as_lines(settings["harbor"]))
+        if hash_file(packed) != settings["sha256"]:
+            raise InputError(f"{settings['harbor']} changed after the run was planned. Start it again.")
+        return {}
     if "path" in settings:
         _copy_checked(settings["path"], settings["sha256"], context.out / f"part-00000{settings['suffix']}")
         for name, sha256 in settings.get("imports", {}).items():

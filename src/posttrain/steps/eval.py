@@ -123,7 +123,8 @@ def score_model(context: Context, prepared: dict[str, Any], styles: dict[str, li
 
 def _checked_score(context: Context, engine: EvalEngine, name: str, entry: dict[str, Any], styles: list[str]) -> Score:
     model, reward = context.settings["name"], context.settings["rewards"].get(task_of(name))
-    task = read_task(entry["task"] | ({"reward": reward} if reward else {}))
+    latest = {"reward": reward, "tools": context.settings.get("tools", {}).get(task_of(name))}
+    task = read_task(entry["task"] | {key: value for key, value in latest.items() if value})
     # A finished task survives an interruption.
     second = context.settings.get("second_look")
     kept = context.work.scratch / (f"{model}.{name}.json" if second else f"{name}.json")
@@ -131,7 +132,8 @@ def _checked_score(context: Context, engine: EvalEngine, name: str, entry: dict[
         write_json(kept, _best_score(context, engine, name, task, entry["items"], styles))
     score: Score = read_json(kept)
     if missing := _count_unscored(score):
-        why = score.get("no_verdict", "no reason is known")
+        lost = next((item["lost"] for item in score["items"] if "lost" in item), None)
+        why = score.get("no_verdict") or lost or "no reason is known"
         # A judge may answer when asked again, so that is no result to keep.
         if (model == BASE and not second) or any(grader.kind == "judge" for grader in task.graders):
             shown = kept.replace(kept.with_suffix(".unscored.json"))

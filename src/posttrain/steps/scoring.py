@@ -5,9 +5,10 @@ from itertools import count
 
 from posttrain.chat.render import Renderer
 from posttrain.recipe.paths import PathMark, map_paths, numbered_name, paths_of
-from posttrain.recipe.rewards import FunctionTool, Reward, Search, Tool
+from posttrain.recipe.rewards import Reward
+from posttrain.recipe.tools import FunctionTool, SandboxTool, Search, Tool
 from posttrain.rewards.scorer import Scorer
-from posttrain.tools.episodes import Toolbox
+from posttrain.tools.toolbox import Toolbox
 from posttrain.utils.errors import InputError
 from posttrain.worker.context import Context
 
@@ -35,10 +36,17 @@ def open_toolbox(
 ) -> Toolbox:
     renderer.check_tool_use()
     files = {i: context.file(f"tool/{task}/{i}") for i, tool in enumerate(tools) if isinstance(tool, FunctionTool)}
-    files |= {i: context.inputs[f"tool/{task}/{i}"] for i, tool in enumerate(tools) if isinstance(tool, Search)}
-    toolbox, scored = Toolbox(tools, files), any(reward.kind == "environment" for reward in rewards)
+    files |= {
+        i: context.inputs[f"tool/{task}/{i}"] for i, tool in enumerate(tools) if isinstance(tool, Search | SandboxTool)
+    }
+    toolbox, scored = (
+        Toolbox(tools, files, evaluating=bool(task)),
+        any(reward.kind == "environment" for reward in rewards),
+    )
     if toolbox.has_reward and not scored:
-        raise InputError("A class among the tools has a reward that nothing reads. Add the reward `environment`.")
+        raise InputError("One of the tools has a reward that nothing reads. Add the reward `environment`.")
     if scored and not toolbox.has_reward:
-        raise InputError("No class among the tools has a `reward` method, so name another reward, such as math.")
+        raise InputError(
+            "No tool has a reward, as a class with a `reward` method would, so name another reward, such as math."
+        )
     return toolbox

@@ -16,7 +16,6 @@ from posttrain.model.save import save_like
 from posttrain.model.shard import shard
 from posttrain.model.tiny import write_random_base
 from posttrain.recipe.stages import Grpo, Stage
-from posttrain.rewards.base import MAX_THREADS
 from posttrain.sizing.dims import ModelDims, context_length, read_config
 from posttrain.sizing.placement import DevicePlacement, place_devices
 from posttrain.steps.models import (
@@ -115,8 +114,6 @@ def _train(context: Context) -> Result:
             toolbox = open_toolbox(context, stage.tools, stage.rewards, training.renderer)
             limit = stage.length_limit(context_length(context.model))
             runner = EpisodeRunner(toolbox, training.renderer, stage.max_turns, limit, stage.thinking)
-            if mesh().size > 1:  # A node's ranks share its cores, and a tool that waits for one runs out of time.
-                runner = replace(runner, threads=min(runner.threads, MAX_THREADS))
             training = replace(training, episode_runner=runner)
         engine = choose_engine(stage)
         return (_on_verl if stage.on_verl else _without_ray)(context, training, stage, engine) | {"engine": engine}
@@ -152,11 +149,8 @@ def _without_ray(context: Context, training: TrainContext, stage: Grpo, engine: 
 
 def _on_verl(context: Context, training: TrainContext, stage: Grpo, engine: str) -> Result:
     """Run the loop in this process, while Ray's workers hold the devices."""
-    algorithm, placement, token = (
-        algorithm_for(training),
-        _place_devices(context, stage),
-        context.work.folder / "ray-token",
-    )
+    algorithm, placement = algorithm_for(training), _place_devices(context, stage)
+    token = context.work.folder / "ray-token"
     if stage.megatron and type(algorithm).loss is not GrpoAlgorithm.loss:
         raise InputError(f"verl.megatron computes GRPO's loss only, and a `{stage.kind}` stage has its own.")
     learners, nodes = placement.learners, placement.learners.nodes
@@ -169,11 +163,16 @@ def _on_verl(context: Context, training: TrainContext, stage: Grpo, engine: str)
     ):
         from posttrain.train.verl.config import verl_config
         from posttrain.train.verl.driver import start_workers
+        from posttrain.train.verl.sessions import on_all_nodes
 
         cluster.await_nodes(nodes, lambda: any(context.work.folder.glob("failure-*")))
         config = verl_config(stage, context.model, placement, engine, training.seed)
         learner, servers = start_workers(config, partial(_open_in_worker, context, learners.reserved), training)
         context.warnings += [warning for warning in learner.facts.pop("warnings") if warning not in context.warnings]
+        if runner := training.episode_runner:
+            algorithm = algorithm_for(
+                replace(training, episode_runner=replace(runner, open_sessions=on_all_nodes(runner.toolbox)))
+            )
         result = Trainer(algorithm, learner, servers).fit(context.out)
     return result | dict(learner.facts) | {"devices": on_each * nodes, "learners": learners.count}
 
@@ -209,7 +208,7 @@ def make_tiny_base(context: Context) -> Result:
     """Make a model with random weights, and pretrain it briefly."""
     steps, seed = context.settings["steps"], context.settings["seed"]
     untrained = context.work.scratch / "model"
-    write_random_base(untrained, toy.vocabulary(), seed, [toy.CALCULATOR])
+    write_random_base(untrained, toy.vocabulary(), seed, [toy.TOOLS[context.settings.get("tool", "calculator")]])
     model = load_model(untrained, training=True)
     (context.out / "metrics.jsonl").touch()
     for step, loss in enumerate(pretrain(model, Renderer(untrained), steps, seed), 1):

@@ -69,6 +69,7 @@ STEP_KINDS: dict[str, StepKind] = {
     "fetch_model": StepKind("posttrain.steps.download:fetch_model", network=True, disk="download", links=_MODEL),
     "fetch_data": StepKind("posttrain.steps.download:fetch_data", network=True, disk="download"),
     "fetch_task": StepKind("posttrain.steps.eval:fetch_task", revision=2, image="eval", network=True, disk="download"),
+    "fetch_images": StepKind("posttrain.steps.sandboxes:fetch_images", network=True, adopts=False),
     "tiny_base": StepKind("posttrain.steps.train:make_tiny_base", curves=("loss",), disk="model", links=_TRAINED),
     "prepare": StepKind(
         "posttrain.steps.prepare:prepare_data",

@@ -33,6 +33,7 @@ class Needs(Record):
     judge_devices: int = 0
     vllm: bool = False
     verl: bool = False
+    sandboxes: bool = False
 
     @property
     def vllm_image(self) -> bool:

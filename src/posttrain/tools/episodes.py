@@ -1,134 +1,32 @@
-"""`Toolbox` offers tools to rows and calls them. `EpisodeRunner` runs the multi-turn episodes that use them.
+"""Run multi-turn episodes, in which the model calls tools. Each goes at its own pace.
 
 An episode only ever grows by tokens: what was sampled is never decoded and encoded again, and no turn is re-rendered.
 """
 
-import json
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from posttrain.chat.parsing import Reply, ToolCall, read_calls
 from posttrain.chat.render import Renderer, TokenSequence
-from posttrain.data.normalise import Row, last_question
-from posttrain.data.row_filter import matches_where
-from posttrain.inference.rollout import Rollout, Sampling
-from posttrain.recipe.rewards import FunctionTool, Search, Tool
-from posttrain.rewards import sandbox
-from posttrain.rewards.base import NoVerdictError
-from posttrain.rewards.user_code import ANY_KEYWORD, read_columns
-from posttrain.tools.host import ToolDescription, ToolResult
-from posttrain.utils.errors import InputError, RowError
-from posttrain.utils.processes import cores
-
-States = dict[int, bytes | None]
-"""An episode has one state for each offered tool, by the tool's index."""
-Sampler = Callable[[list[list[int]], Sampling], list[Rollout]]
+from posttrain.data.normalise import Row
+from posttrain.inference.rollout import Rollout, Sampling, Tick
+from posttrain.redaction.secrets import redact
+from posttrain.tools.session import Session, SessionError, ToolResult, error_result
+from posttrain.tools.toolbox import Toolbox
+from posttrain.tools.turns import Sampler, TurnQueue
+from posttrain.utils.errors import RowError
 
 MAX_CALLS_PER_TURN = 16
-FROM_THE_EPISODE = ("prompt", "messages", "completion", "stopped")
-
-
-class Toolbox:
-    def __init__(self, tools: Sequence[Tool], files: dict[int, Path]) -> None:
-        self.tools, self.files = tools, files
-        self.descriptions = [self._describe(index) for index in range(len(tools))]
-        self.owners: dict[str, int] = {}
-        for index, description in enumerate(self.descriptions):
-            for schema in description.schemas:
-                if self.owners.setdefault(schema["name"], index) != index:
-                    raise InputError(f"Two tools are named '{schema['name']}'. Rename one.")
-
-    @property
-    def has_reward(self) -> bool:
-        return any(description.has_reward for description in self.descriptions)
-
-    def offer(self, row: Row, columns: dict[str, Any]) -> Row:
-        """Return the row with its tools' schemas and the columns that they read, or raise `RowError`."""
-        declared = {str(tool.get("function", tool).get("name")) for tool in row.get("tools", [])}
-        if lacking := declared - self.owners.keys():
-            raise RowError(f"it declares the tool '{min(lacking)[:40]}', which is not among `tools`")
-        schemas = [
-            schema
-            for tool, description in zip(self.tools, self.descriptions, strict=True)
-            for schema in description.schemas
-            if matches_where(tool.where, columns) and (not declared or schema["name"] in declared)
-        ]
-        offered = {key: value for key, value in row.items() if key != "tools"} | ({"tools": schemas} if schemas else {})
-        indices = self._offered_indices(offered)
-        read = {name: value for index in indices for name, value in self._read_columns(index, row, columns).items()}
-        if read:
-            offered["given"] = json.loads(json.dumps(read, default=str))
-        if (rewarding := sum(self.descriptions[index].has_reward for index in indices)) > 1:
-            raise RowError("two classes with a reward are offered. Tell them apart with `where`")
-        if any(self.descriptions[index].stateful for index in indices):
-            self.begin(offered)
-        return offered | ({"environment": True} if rewarding else {})
-
-    def begin(self, row: Row) -> States:
-        known = _hook_arguments(row)
-        try:
-            return {index: self._call_host(index, "begin", known) for index in self._offered_indices(row)}
-        except NoVerdictError as error:
-            raise RowError(f"its environment cannot start: {error}") from None
-
-    def run(self, row: Row, states: States, call: ToolCall | str) -> ToolResult:
-        """Run one call and update `states`. Whatever goes wrong becomes the result, for the model to read."""
-        if isinstance(call, str):  # The call could not be parsed, and this says why.
-            return _error(call)
-        if call["name"] not in (names := [schema["name"] for schema in row["tools"]]):
-            return _error(f"there is no tool '{call['name'][:60]}'. There are: {', '.join(names)}.")
-        index = self.owners[call["name"]]
-        try:
-            limit = self.tools[index].max_output
-            result: ToolResult = self._call_host(index, "run", states[index], call["name"], call["arguments"], limit)
-        except NoVerdictError as error:
-            return _error(f"{error}.")
-        states[index] = result.state
-        return result
-
-    def reward(self, row: Row, states: States, reply: Reply) -> float | str | None:
-        """Return the environment's score, why it gave none, or None if no offered tool has a reward."""
-        for index in (index for index in states if self.descriptions[index].has_reward):
-            known = _hook_arguments(row) | {"completion": reply.answer, "stopped": reply.stopped}
-            try:
-                score: float | None = self._call_host(index, "reward", states[index], known)
-            except NoVerdictError as error:
-                return str(error)
-            return "it returned None" if score is None else score
-        return None
-
-    def _offered_indices(self, row: Row) -> list[int]:
-        return sorted({self.owners[schema["name"]] for schema in row.get("tools", [])})
-
-    def _read_columns(self, index: int, row: Row, columns: dict[str, Any]) -> dict[str, Any]:
-        reads = self.descriptions[index].reads
-        wanted = {name: reads[name] for name in reads if name not in (ANY_KEYWORD, *FROM_THE_EPISODE)}
-        return (dict(columns) if ANY_KEYWORD in reads else {}) | read_columns(wanted, row, columns, "the environment")
-
-    def _describe(self, index: int) -> ToolDescription:
-        try:
-            return self._call_host(index, "describe")
-        except NoVerdictError as error:
-            tool = self.tools[index]
-            label = Path(tool.path).name if isinstance(tool, FunctionTool) else tool.kind
-            raise InputError(f"The tool {label} cannot be loaded: {error}") from None
-
-    def _call_host(self, index: int, *arguments: Any) -> Any:
-        tool = self.tools[index]
-        name = tool.function if isinstance(tool, FunctionTool) else None
-        host_args = (tool.kind, str(self.files.get(index)), name, isinstance(tool, Search) and tool.results)
-        return sandbox.call("posttrain.tools.host:ToolHost", host_args, arguments, tool.timeout, "the tool")
-
-
-def _error(message: str) -> ToolResult:
-    return ToolResult(f"Error: {message}", failed=True)
-
-
-def _hook_arguments(row: Row) -> dict[str, Any]:
-    return dict(row.get("given", {})) | {"prompt": last_question(row), "messages": row["prompt"]}
+MAX_EPISODES = 2048
+"""More episodes than this run one part after another, since each takes a thread."""
+Opener = Callable[[int, Row, dict[int, Any]], dict[int, Session]]
+"""This opens the sessions of the episode with this number, from its row and its group's start."""
 
 
 class Question(NamedTuple):
@@ -147,24 +45,25 @@ class Episode(Rollout):
     calls: int
     failed_calls: int
     turn_tokens: tuple[int, ...] = ()
+    lost: str | None = None
+    """This says how the episode's sandbox or other state failed. It then has no verdict, and carries no loss."""
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)
+    """The episode waited this long for `sampling`, for its `tool` calls and for its `reward`."""
 
     @property
     def longest_turn(self) -> int:
         return max(self.turn_tokens, default=0)
 
 
-@dataclass
-class _OpenEpisode:
-    row: Row
-    ids: list[int]
-    mask: list[bool]
-    states: States
-    turns: list[Rollout] = field(default_factory=list)
-    results: list[ToolResult] = field(default_factory=list)
-    end: Rollout | None = None
+class _Group:
+    """The replies to one question are compared, so they start from one state, even if it is drawn at random."""
 
-    def extend(self, ids: list[int], sampled: bool) -> None:
-        self.ids, self.mask = self.ids + ids, self.mask + [sampled] * len(ids)
+    def __init__(self, number: int, begin: Callable[[], dict[int, Any]]) -> None:
+        self.number, self.begin, self.lock = number, cache(begin), threading.Lock()
+
+    def start(self) -> dict[int, Any]:
+        with self.lock:
+            return self.begin()
 
 
 @dataclass(frozen=True)
@@ -174,72 +73,162 @@ class EpisodeRunner:
     max_turns: int
     max_length: int | None
     thinking: bool
-    heartbeat: Callable[[], None] = lambda: None
-    threads: int = field(default_factory=cores)
+    open_sessions: Opener | None = None
+    """By default the toolbox opens them, on this node."""
 
-    def run(self, questions: list[Question], sampling: Sampling, sample: Sampler) -> list[Rollout]:
-        """Run the episodes together, turn by turn. One that cannot start or be sampled gives a failed rollout."""
-        # The replies to one question are compared, so they start from one state, even if it is drawn at random.
-        rows = {id(row): row for _, row in questions}
-        begun = {key: self._begin(row) for key, row in rows.items()}
-        episodes = []
-        for ids, row in questions:
-            states, failure = begun[id(row)]
-            episodes.append(_OpenEpisode(row, ids, [False] * len(ids), dict(states), end=failure))
-        while indices := [index for index, episode in enumerate(episodes) if episode.end is None]:
-            active = [episodes[index] for index in indices]
-            settings = sampling.for_prompts(indices, turn=len(active[0].turns))
-            for episode, turn in zip(active, sample([episode.ids for episode in active], settings), strict=True):
-                episode.turns.append(turn)
-            with ThreadPoolExecutor(self.threads) as threads:
-                replies = [self.renderer.reply(episode.ids, episode.turns[-1].ids) for episode in active]
-                outputs = list(threads.map(self._run_calls, active, replies))
-            for episode, reply, texts in zip(active, replies, outputs, strict=True):
-                if episode.end is None:
-                    self._append_results(episode, reply, texts, sampling.max_new_tokens)
-        return [episode.end for episode in episodes if episode.end]
+    @property
+    def in_step(self) -> bool:
+        return all(tool.built_in for tool in self.toolbox.tools)
 
-    def _begin(self, row: Row) -> tuple[States, Rollout | None]:
-        self.heartbeat()
+    def run(
+        self,
+        questions: list[Question],
+        sampling: Sampling,
+        sample: Sampler,
+        tick: Tick = lambda: None,
+        remote: bool = False,
+    ) -> list[Rollout]:
+        """Run the episodes. One that cannot start or be sampled gives a failed rollout.
+
+        `sample` is called on this thread, unless it is `remote`.
+        """
+        if len(questions) > MAX_EPISODES:
+            parts = (range(len(questions))[at : at + MAX_EPISODES] for at in range(0, len(questions), MAX_EPISODES))
+            asked = (([questions[index] for index in part], sampling.for_prompts(part)) for part in parts)
+            return [episode for pair in asked for episode in self.run(*pair, sample, tick, remote)]
+        queue, groups = TurnQueue(sample, sampling, len(questions), remote, self.in_step), dict[int, _Group]()
+        rendering, outcomes = threading.Lock(), [Future[Rollout]() for _ in questions]
+
+        def play(number: int, question: Question, group: _Group) -> None:
+            try:
+                turns = partial(queue.take_turn, number, group=group.number)
+                sessions = self._open(number, question.row, group.start())
+                outcomes[number].set_result(
+                    _Player(self, question, sessions, rendering).play(turns, sampling.max_new_tokens)
+                )
+            except RowError as error:
+                outcomes[number].set_result(Rollout([], [], str(error)))
+            except BaseException as error:
+                outcomes[number].set_exception(error)
+            finally:
+                queue.end_episode()
+
+        for number, question in enumerate(questions):
+            group = groups.setdefault(id(question.row), _Group(number, partial(self.toolbox.begin, question.row)))
+            # An executor's threads would keep a paused step from ending.
+            threading.Thread(target=play, args=[number, question, group], daemon=True).start()
+        queue.serve(tick)
+        return [outcome.result() for outcome in outcomes]
+
+    def _open(self, number: int, row: Row, start: dict[int, Any]) -> dict[int, Session]:
+        return self.open_sessions(number, row, start) if self.open_sessions else self.toolbox.open(row, start)
+
+
+class _Player:
+    """This plays one episode. The tokenizer is shared, so it is used under the lock `rendering`."""
+
+    def __init__(
+        self, runner: EpisodeRunner, question: Question, sessions: dict[int, Session], rendering: threading.Lock
+    ) -> None:
+        self.runner, self.row, self.sessions, self.rendering = runner, question.row, sessions, rendering
+        self.ids, self.mask = list(question.ids), [False] * len(question.ids)
+        self.turns: list[Rollout] = []
+        self.results: list[ToolResult] = []
+        self.seconds = dict.fromkeys(("sampling", "tool", "reward"), 0.0)
+        self.lost: str | None = None
+
+    @contextmanager
+    def _spending(self, part: str) -> Iterator[None]:
+        """Time a part of the episode, and note a fault of its sessions."""
+        started = time.monotonic()
         try:
-            return self.toolbox.begin(row), None
-        except RowError as error:
-            return {}, Rollout([], [], str(error))
+            yield
+        except SessionError as error:
+            self.lost = redact(str(error))
+        self.seconds[part] += time.monotonic() - started
 
-    def _run_calls(self, episode: _OpenEpisode, reply: Reply) -> list[str]:
-        """Run the latest turn's tool calls and return their results. If there are none, the episode has ended."""
-        self.heartbeat()
-        if (turn := episode.turns[-1]).fault:
-            episode.end = turn
-            return []
-        episode.extend(turn.ids, sampled=True)
-        calls = read_calls(reply.answer, episode.row["tools"]) if episode.row.get("tools") else []
-        if not calls or not reply.stopped or len(episode.turns) == self.max_turns:
-            self._finish(episode, reply, cut_off=bool(calls))
-            return []
+    def play(self, take_turn: Callable[[int, list[int]], Rollout], room: int) -> Rollout:
+        try:
+            with self._spending("tool"):
+                self._observe(room)
+            while True:
+                with self._spending("sampling"):
+                    self.turns.append(turn := take_turn(len(self.turns), list(self.ids)))
+                if turn.fault:
+                    return turn
+                if reply := self._respond(turn, room):
+                    return self._finish(reply)
+        finally:
+            for session in self.sessions.values():
+                session.close()
+
+    def _observe(self, room: int) -> None:
+        if seen := "\n\n".join(filter(None, (session.observe() for session in self.sessions.values()))):
+            *earlier, last = self.row["prompt"]
+            messages = [*earlier, last | {"content": f"{last['content']}\n\n{seen}"}]
+            with self.rendering:
+                ids = self.runner.renderer.prompt(messages, self.row["tools"], self.runner.thinking)
+            if not self._fits(len(ids), room):
+                raise SessionError("the environment's first observation does not fit in max_length")
+            self.ids, self.mask = ids, [False] * len(ids)
+
+    def _fits(self, tokens: int, room: int) -> bool:
+        return not self.runner.max_length or tokens + room <= self.runner.max_length
+
+    def _respond(self, turn: Rollout, room: int) -> Reply | None:
+        """Run a turn's calls and add their results, or return the episode's last reply if it has ended."""
+        with self.rendering:
+            reply = self.runner.renderer.reply(self.ids, turn.ids)
+        self.ids, self.mask = self.ids + turn.ids, self.mask + [True] * len(turn.ids)
+        if not (calls := read_calls(reply.answer, self.row["tools"]) if self.row.get("tools") else []):
+            return reply
+        cut_off = replace(reply, answer="", stopped=False)  # A number among a call's arguments is no answer.
+        if self.lost or not reply.stopped or len(self.turns) == self.runner.max_turns:
+            return cut_off
+        results = self._run(calls)
+        if self.lost:
+            return cut_off
+        with self.rendering:
+            ids = self.runner.renderer.after_calls([result.text for result in results], self.runner.thinking)
+        if fits := self._fits(len(self.ids) + len(ids), room):
+            self.ids, self.mask = self.ids + ids, self.mask + [False] * len(ids)
+        if results[-1].done:  # It counts as stopped, or `mask_truncated` would spare an episode that broke a limit.
+            return replace(cut_off, stopped=True)
+        return None if fits else cut_off
+
+    def _run(self, calls: list[ToolCall | str]) -> list[ToolResult]:
         if len(calls) > MAX_CALLS_PER_TURN:
             calls = [f"Make at most {MAX_CALLS_PER_TURN} calls at once. None was run."]
-        results = [self.toolbox.run(episode.row, episode.states, call) for call in calls]
-        episode.results += results
-        return [result.text for result in results]
+        before = len(self.results)
+        with self._spending("tool"):
+            for call in calls:
+                self.results.append(result := self._call(call))
+                if result.done:
+                    break
+        return self.results[before:]
 
-    def _append_results(self, episode: _OpenEpisode, reply: Reply, texts: list[str], room: int) -> None:
-        ids = self.renderer.after_calls(texts, self.thinking)
-        if self.max_length and len(episode.ids) + len(ids) + room > self.max_length:
-            self._finish(episode, reply, cut_off=True)
-        else:
-            episode.extend(ids, sampled=False)
+    def _call(self, call: ToolCall | str) -> ToolResult:
+        """Whatever the model got wrong becomes the result, for it to read."""
+        if isinstance(call, str):  # The call could not be parsed, and this says why.
+            return error_result(call)
+        if call["name"] not in (names := [schema["name"] for schema in self.row["tools"]]):
+            return error_result(f"there is no tool '{call['name'][:60]}'. There are: {', '.join(names)}.")
+        return self.sessions[self.runner.toolbox.owners[call["name"]]].call(call["name"], call["arguments"])
 
-    def _finish(self, episode: _OpenEpisode, reply: Reply, cut_off: bool) -> None:
-        # A number among a call's arguments is no answer.
-        reply = replace(reply, answer="", stopped=False) if cut_off else reply
-        episode.end = Episode(
-            ids=[id for turn in episode.turns for id in turn.ids],
-            logps=[logp for turn in episode.turns for logp in turn.logps],
-            version=min((turn.version for turn in episode.turns), key=lambda each: -1 if each is None else each),
-            sequence=TokenSequence(episode.ids, episode.mask),
-            reply=replace(reply, earned=self.toolbox.reward(episode.row, episode.states, reply)),
-            calls=len(episode.results),
-            failed_calls=sum(result.failed for result in episode.results),
-            turn_tokens=tuple(len(turn.ids) for turn in episode.turns),
+    def _finish(self, reply: Reply) -> Episode:
+        earned, providers = None, self.runner.toolbox.providers
+        with self._spending("reward"):
+            for session in (each for index, each in self.sessions.items() if providers[index].has_reward):
+                earned = None if self.lost else session.reward(reply)
+        return Episode(
+            ids=[id for turn in self.turns for id in turn.ids],
+            logps=[logp for turn in self.turns for logp in turn.logps],
+            version=min((turn.version for turn in self.turns), key=lambda each: -1 if each is None else each),
+            sequence=TokenSequence(self.ids, self.mask),
+            reply=replace(reply, earned=self.lost or (float(earned) if isinstance(earned, int) else earned)),
+            calls=len(self.results),
+            failed_calls=sum(result.failed for result in self.results),
+            turn_tokens=tuple(len(turn.ids) for turn in self.turns),
+            lost=self.lost,
+            seconds={part: round(seconds, 3) for part, seconds in self.seconds.items()},
         )

@@ -13,7 +13,7 @@ from posttrain.chat.render import TokenSequence
 from posttrain.data.examples import Example
 from posttrain.inference.rollout import NOT_FINITE, Rollout
 from posttrain.recipe.stages import Grpo
-from posttrain.rewards.base import Group
+from posttrain.rewards.base import Group, pass_at
 from posttrain.rewards.scorer import Scorer, Verdict
 from posttrain.tools.episodes import Episode
 from posttrain.train.context import TrainContext
@@ -57,11 +57,6 @@ class ScoredBatch:
     """These few groups are kept for people to read."""
 
 
-def pass_at(k: int, samples: int, passed: int) -> float:
-    """Return the chance that k replies, drawn from these without replacement, hold one that passes."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
-
-
 def length_penalty(stage: Grpo, tokens: int) -> float:
     """Return DAPO's soft penalty, which rises from 0 to its full size over the last tokens before the limit."""
     if not stage.overlong:
@@ -79,11 +74,18 @@ def _demonstrations(question: Example, count: int, rng: random.Random) -> list[R
     return [Rollout(ids, [0.0] * len(ids), given=True) for ids in drawn]
 
 
-def _tool_metrics(rollouts: list[Rollout]) -> Metrics:
+def _lost(rollout: Rollout) -> str | None:
+    return rollout.lost if isinstance(rollout, Episode) else None
+
+
+def _tool_metrics(rollouts: list[Rollout], timed: bool) -> Metrics:
     if not (episodes := [each for each in rollouts if isinstance(each, Episode)]):
         return {}
     calls, failed = sum(each.calls for each in episodes), sum(each.failed_calls for each in episodes)
-    return {"tool_calls": calls / len(episodes), "failed_calls": failed / max(1, calls)}
+    found = {"tool_calls": calls / len(episodes), "failed_calls": failed / max(1, calls)}
+    times = {f"{part}_seconds": statistics.fmean(x.seconds[part] for x in episodes) for part in episodes[0].seconds}
+    times["slowest_seconds"] = max(sum(each.seconds.values()) for each in episodes)
+    return found | (times | {"lost_episodes": sum(bool(each.lost) for each in episodes)} if timed else {})
 
 
 class ExperienceMaker:
@@ -91,6 +93,8 @@ class ExperienceMaker:
         self, context: TrainContext, stage: Grpo, scorer: Scorer, save_and_fail: Callable[[str], NoReturn]
     ) -> None:
         self.context, self.stage, self.scorer, self.save_and_fail = context, stage, scorer, save_and_fail
+        self.losses: Counter[str] = Counter()
+        """This counts the episodes that were lost, by the cause."""
         self.unscored_batches: Counter[str] = Counter()
         """This counts, for each reward, the batches in a row in which it gave no verdict at all."""
 
@@ -105,7 +109,12 @@ class ExperienceMaker:
         ]
         asked = [Group(own[0].question.row or {}, [each.reply for each in own if each.reply]) for own in groups]
         verdicts = (verdict for group in self.scorer.score(asked) for verdict in group)
-        return [[replace(each, verdict=next(verdicts)) if each.reply else each for each in own] for own in groups]
+        scored = [[replace(each, verdict=next(verdicts)) if each.reply else each for each in own] for own in groups]
+        # Whichever rewards the stage has, none can judge an episode whose tools failed under it.
+        return [
+            [replace(each, verdict=Verdict({}, None)) if _lost(each.rollout) else each for each in own]
+            for own in scored
+        ]
 
     def check_rollouts(self, rollouts: list[Rollout]) -> None:
         if self.stage.failed_rollouts == "stop":
@@ -197,6 +206,8 @@ class ExperienceMaker:
         """Say why a reply carries no loss, if it does not. Its reward still counts in its group's mean."""
         if each.reply is None:
             return f"failed: {each.rollout.fault}"
+        if lost := _lost(each.rollout):
+            return f"lost: {lost}"
         if self.stage.mask_truncated and not each.reply.stopped:
             return "truncated"
         return "by its reward" if each.verdict.masked and self.stage.environment_masks else None
@@ -214,10 +225,13 @@ class ExperienceMaker:
         if not whole:
             self._fail_on_rollouts([each.rollout for each in everything])
         penalties = [length_penalty(self.stage, rollout.longest_turn) for rollout, _ in whole]
+        self.losses.update(filter(None, (_lost(rollout) for rollout, _ in whole)))
+        if all(_lost(rollout) for rollout, _ in whole):
+            self.save_and_fail(f"All {len(whole)} episodes were lost, the first because {_lost(whole[0][0])}.")
         by_reward = self._checked_means([each.verdict for each in everything if each.reply])
         known = [each.verdict.total for each in everything if each.verdict.total is not None]
         return (
-            _tool_metrics([rollout for rollout, _ in whole])
+            _tool_metrics([rollout for rollout, _ in whole], self.stage.times_episodes)
             | {
                 "reward": statistics.fmean(known),
                 "no_verdict": len(everything) - len(known),
@@ -256,6 +270,11 @@ class ExperienceMaker:
             {"text": self._text(each), "reward": self._reward(each), "advantage": advantage}
             | ({"masked": why} if (why := self._why_masked(each)) else {})
             | ({"demonstration": True} if each.rollout.given else {})
+            | (
+                {"seconds": each.rollout.seconds}
+                if isinstance(each.rollout, Episode) and self.stage.times_episodes
+                else {}
+            )
             for each, advantage in zip(group, advantages, strict=True)
         ]
         row = group[0].question.row or {}
@@ -264,5 +283,5 @@ class ExperienceMaker:
 
     def _text(self, each: ScoredRollout) -> str | None:
         if isinstance(each.rollout, Episode):
-            return self.context.renderer.encoder.decode(each.sequence.ids[len(each.prompt) :])
+            return self.context.renderer.encoder.decode(each.sequence.ids[each.sequence.mask.index(True) :])
         return each.reply.text if each.reply else None

@@ -132,7 +132,10 @@ class RolloutScheduler:
             return self.engine.generate(prompts, sampling, progress)
 
         if self.episode_runner:
-            return replace(self.episode_runner, heartbeat=progress.heartbeat).run(questions, sampling, generate)
+            remote = self.engine.remote
+            return self.episode_runner.run(
+                questions, sampling, generate, progress.heartbeat if remote else progress.tick, remote
+            )
         return generate([question.ids for question in questions], sampling)
 
     def _wait(self, future: Future[list[Rollout]]) -> list[Rollout]:

@@ -30,6 +30,8 @@ def load(tmp_path):
         ("70b-nf4", "grpo"),
         *((name, "sft grpo") for name in ("35b-a3b", "80b-a3b")),
         ("135m", "sft dpo grpo"),
+        ("agent-tiny", "sft agent"),
+        ("9b-agent", "agent"),
         *((name, "sft reasoning distill distill-tools distill-chat") for name in ("2b-distill", "9b-distill")),
         ("9b-long", "sft reasoning dpo grpo tool-sft tools safety merge long"),
         *((name, "sft reasoning dpo grpo tool-sft tools safety merge") for name in ("2b", "9b", "2b-eu", "9b-eu")),

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from posttrain.recipe.rewards import FunctionTool
+from posttrain.recipe.tools import FunctionTool
 from posttrain.rewards import sandbox
 from posttrain.rewards.user_code import imported_files
-from posttrain.tools.episodes import Toolbox
+from posttrain.tools.toolbox import Toolbox
 from posttrain.train.metrics import load_callback
 from posttrain.utils.errors import InputError, RowError
 from support.messages import user
@@ -57,8 +57,8 @@ def test_a_tool_keeps_objects_of_an_imported_class_between_calls(tmp_path):
     write(tmp_path, {"tool.py": tool, "state.py": "class Count:\n    n = 0"})
     box = Toolbox([FunctionTool(kind="function", path=str(tmp_path / "tool.py"))], {0: tmp_path / "tool.py"})
     row = box.offer({"prompt": [user("Q")]}, {})
-    states = box.begin(row)
-    assert [box.run(row, states, {"name": "add", "arguments": {"n": 2}}).text for _ in range(2)] == ["2", "4"]
+    (session,) = box.open(row, box.begin(row)).values()
+    assert [session.call("add", {"n": 2}).text for _ in range(2)] == ["2", "4"]
 
 
 def test_a_callback_imports_what_lies_beside_it(tmp_path):

@@ -4,23 +4,21 @@ from dataclasses import replace
 
 import pytest
 import torch
-from pydantic import TypeAdapter
 from transformers import AutoTokenizer
 
 from posttrain.chat.render import Renderer
 from posttrain.data import toy
-from posttrain.data.normalise import normalise
 from posttrain.data.read import Document
 from posttrain.inference.rollout import Rollout, Sampling
 from posttrain.model.forward import ModelRunner
 from posttrain.model.load import load_model
-from posttrain.recipe.rewards import FunctionTool, ToolList
 from posttrain.rewards.base import Group
 from posttrain.sizing.layout import Layout
 from posttrain.tools.builtin import calculator, make_search_tool
-from posttrain.tools.episodes import MAX_CALLS_PER_TURN, EpisodeRunner, Question, Toolbox
+from posttrain.tools.episodes import MAX_CALLS_PER_TURN, EpisodeRunner, Question
 from posttrain.train.policy_loss import policy_parts
 from posttrain.utils.errors import InputError, RowError
+from support.episodes import call, offered, play_rows, results, scripted, toolbox_of
 from support.messages import assistant, user
 from support.scoring import scorer_for
 from support.tensors import assert_same_gradient, gradient
@@ -93,21 +91,6 @@ def own(tmp_path_factory):
     return lambda name, **settings: {"path": f"{path}:{name}", **settings}
 
 
-def toolbox_of(*written):
-    tools = TypeAdapter(ToolList).validate_python(list(written))
-    return Toolbox(tools, {place: tool.path for place, tool in enumerate(tools) if isinstance(tool, FunctionTool)})
-
-
-def offered(toolbox, **columns):
-    columns = {"prompt": "Add 2+3"} | columns
-    return toolbox.offer(normalise(columns, "prompts"), columns)
-
-
-def call(name, **arguments):
-    written = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function={name}>\n{written}</function>\n</tool_call>"
-
-
 def calling(*expressions, **more):
     functions = [{"name": "calculator", "arguments": {"expression": each}} for each in expressions]
     return assistant("", tool_calls=[{"type": "function", "function": each} for each in functions], **more)
@@ -120,35 +103,14 @@ def result(text):
 SUM = call("calculator", expression="2+3")
 
 
-def scripted(renderer, scripts, logps=lambda prompt, ids: [-1.0] * len(ids)):
-    """Say each episode's turns in order. A text gets the stop token, and ids or a rollout stay as they are."""
-    left = [list(script) for script in scripts]
-
-    def say(prompt, turn):
-        ids = renderer.encoder.encode(turn + renderer.turn_end) if isinstance(turn, str) else turn
-        return turn if isinstance(turn, Rollout) else Rollout(ids, logps(prompt, ids))
-
-    def sample(prompts, sampling):
-        return [say(prompt, script.pop(0)) for prompt, script in zip(prompts, filter(None, left), strict=True)]
-
-    return sample
-
-
 @pytest.fixture
 def play(renderer):
     def play(tools, *scripts, max_turns=9, max_length=None, thinking=False, **columns):
         toolbox = toolbox_of(*tools)
-        row = offered(toolbox, **columns)
-        questions = [Question(renderer.prompt(row["prompt"], row.get("tools"), thinking), row)] * len(scripts)
-        runner = EpisodeRunner(toolbox, renderer, max_turns, max_length, thinking)
-        return runner.run(questions, Sampling(renderer.stop_ids, 10, 1), scripted(renderer, scripts))
+        rows = [offered(toolbox, **columns)] * len(scripts)
+        return play_rows(renderer, toolbox, rows, scripts, max_turns, max_length, thinking)
 
     return play
-
-
-def results(renderer, episode):
-    parts = renderer.encoder.decode(episode.sequence.ids).split("<tool_response>\n")[1:]
-    return [part.partition("\n</tool_response>")[0] for part in parts]
 
 
 def learned(episode):

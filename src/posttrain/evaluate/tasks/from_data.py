@@ -1,18 +1,19 @@
 """The kinds `answers`, `refusal`, `win_rate` and `preference` take their items from rows in a training format."""
 
 import math
+import statistics
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from posttrain.chat.parsing import Reply
 from posttrain.data.normalise import Row, last_question
 from posttrain.data.row_filter import Columns, matches_where
 from posttrain.evaluate.engine import EvalEngine, Item
-from posttrain.evaluate.evaluator import Evaluator, Score, check_range
+from posttrain.evaluate.evaluator import Evaluator, Score, check_range, summarise
 from posttrain.recipe.common import as_list
 from posttrain.recipe.tasks.base import RewardedTask
 from posttrain.recipe.tasks.builtin import AnswersTask, PreferenceTask, RefusalTask, WinRateTask
-from posttrain.rewards.base import Group
+from posttrain.rewards.base import Group, pass_at
 from posttrain.rewards.content import has_content
 from posttrain.rewards.scorer import Scorer
 from posttrain.tools.episodes import EpisodeRunner
@@ -54,11 +55,27 @@ class AnswersEvaluator(RewardedEvaluator[AnswersTask]):
         yield self.name, items[: self.task.limit]
 
     def evaluate(self, engine: EvalEngine, items: list[Item], styles: list[str]) -> Iterator[Score]:
+        task, size = self.task, self.task.samples
         if toolbox := self.context.toolbox:
-            engine.episode_runner = EpisodeRunner(
-                toolbox, engine.renderer, self.task.max_turns, engine.context, engine.thinking, engine.heartbeat
-            )
-        return super().evaluate(engine, items, styles)
+            limit = min(filter(None, [task.max_length, engine.context]), default=None)
+            engine.episode_runner = EpisodeRunner(toolbox, engine.renderer, task.max_turns, limit, engine.thinking)
+        engine.temperature = task.sampling_temperature
+        try:
+            for score in super().evaluate(engine, [item for item in items for _ in range(size)], styles):
+                groups = [score["items"][start : start + size] for start in range(0, size * len(items), size)]
+                merged = [_merged_samples(group, task.pass_at) for group in groups]
+                yield score if size == 1 else summarise(merged, score["prompt"] == "chat")
+        finally:
+            engine.temperature = 0
+
+
+def _merged_samples(samples: list[dict[str, Any]], k: int | None) -> dict[str, Any]:
+    """Return an item's result: the mean reward or pass@k of its samples that have a verdict, and the first reply."""
+    scores = [sample["score"] for sample in samples]
+    known, score = [each for each in scores if each is not None], None
+    if len(known) >= (k or 1):
+        score = pass_at(k, len(known), sum(each >= 1 for each in known)) if k else statistics.fmean(known)
+    return samples[0] | {"score": score, "scores": scores}
 
 
 def with_examples(items: list[Item], shots: int) -> list[Item]:

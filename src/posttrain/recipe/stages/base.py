@@ -25,9 +25,10 @@ from posttrain.recipe.common import (
 )
 from posttrain.recipe.metric_checks import validate_check
 from posttrain.recipe.paths import CodePath
-from posttrain.recipe.rewards import FUNCTION, Reward, Tool, judge_devices
+from posttrain.recipe.rewards import FUNCTION, Reward, judge_devices
 from posttrain.recipe.source import Sources
 from posttrain.recipe.stages.options import Lora, Megatron, Resources, Teacher, TrlOptions, VerlOptions
+from posttrain.recipe.tools import Tool, has_sandbox
 from posttrain.utils.errors import suggest
 
 DEFAULT_MAX_LENGTH = 4096
@@ -168,6 +169,11 @@ class DataStage(BaseStage):
     def reserved_tokens(self) -> int:
         """Return the tokens of `max_length` that the data must leave free for a sampled reply."""
         return 0
+
+    @property
+    def assumed_reply_tokens(self) -> int:
+        """Return the tokens that estimates assume a sampled reply or episode to have."""
+        return self.length_limit(None) // 2 if has_sandbox(self.offered_tools) else self.reserved_tokens
 
     def length_limit(self, context: int | None) -> int:
         return self.max_length or min(DEFAULT_MAX_LENGTH, context or DEFAULT_MAX_LENGTH)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from posttrain.recipe.common import Count, Number, OrFlag, Positive, Share, Whole
-from posttrain.recipe.rewards import MAX_TURNS, Rewards, Tool, ToolList, Turns
+from posttrain.recipe.rewards import Rewards
 from posttrain.recipe.stages.base import DECODING_MFU, Rollouts, Schedule
 from posttrain.recipe.stages.options import (
     VLLM_TUNING,
@@ -17,8 +17,10 @@ from posttrain.recipe.stages.options import (
     VerlOptions,
 )
 from posttrain.recipe.stages.sampling import SamplingStage
+from posttrain.recipe.tools import MAX_TURNS, Tool, ToolList, Turns
 
 REPLY_METRICS = {"reward", "no_verdict", "failed_rollouts", "stopped", "reply_tokens", "entropy", "varied_groups"}
+EPISODE_METRICS = {"lost_episodes", "sampling_seconds", "tool_seconds", "reward_seconds", "slowest_seconds"}
 POLICY_METRICS = {"loss", "logprob_error", "masked_by_error", "masked", "dropped_groups", "sampled_tokens"}
 # These are the defaults of clip_low and clip_high. GSPO's are its paper's, and CISPO's cap of 5 is ScaleRL's.
 CLIPS = {"grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
@@ -262,9 +264,14 @@ class Grpo(SamplingStage):
         return self.max_new_tokens * (2 if self.tools else 1)
 
     @property
+    def times_episodes(self) -> bool:
+        return not all(tool.built_in for tool in self.tools)
+
+    @property
     def _reply_metrics(self) -> set[str]:
         each = {f"reward/{reward.label}" for reward in self.rewards if len(self.rewards) > 1}
         each |= {"length_penalty"} if self.overlong else set()
+        each |= EPISODE_METRICS if self.times_episodes else set()
         return REPLY_METRICS | each | ({"tool_calls", "failed_calls"} if self.tools else set())
 
     @property

@@ -5,8 +5,9 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from posttrain.recipe.common import Count, Name, RowKind, Settings, Share, Whole
-from posttrain.recipe.rewards import AnyReward, Judge, Reward, Tool
+from posttrain.recipe.rewards import AnyReward, Judge, Reward
 from posttrain.recipe.source import Source, Sources
+from posttrain.recipe.tools import Tool
 from posttrain.utils.errors import InputError
 
 GATING = {"tolerance", "min", "since"}
@@ -143,6 +144,11 @@ class Task(Settings):
     def offered_tools(self) -> list[Tool]:
         """Return the tools that the model may call. Their files are fetched and are in the key."""
         return []
+
+    @property
+    def turns_per_item(self) -> float:
+        """Return how many replies or turns `plan` assumes for an item."""
+        return 1
 
     @property
     def worked_examples(self) -> int:

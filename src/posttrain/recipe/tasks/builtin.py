@@ -4,11 +4,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from posttrain.recipe.common import Count, OneOrMany, Text, Whole, one_of
+from posttrain.recipe.common import Count, Number, OneOrMany, Text, Whole, as_list, one_of
 from posttrain.recipe.paths import NAMED_OR_MODEL
-from posttrain.recipe.rewards import MAX_TURNS, AnyReward, Reward, Tool, ToolList, Turns, expand_shorthand
+from posttrain.recipe.rewards import AnyReward, Reward, expand_shorthand
 from posttrain.recipe.source import Condition, Lengths, Sources, Where
 from posttrain.recipe.tasks.base import REST, RewardedTask, Task
+from posttrain.recipe.tools import MAX_TURNS, Tool, ToolList, Turns, has_sandbox
 
 RULER_TESTS = ("single", "multikey", "variables", "aggregation")
 RulerTest = Annotated[str, one_of("test", RULER_TESTS)]
@@ -60,6 +61,37 @@ class AnswersTask(RewardedTask):
     """The tools that the model may call. With any, a reply is an episode of several turns."""
     max_turns: Turns = MAX_TURNS
     """The most turns that the model takes in an episode, its answer included."""
+    max_length: Count | None = None
+    """The most tokens in an episode. By default it is the model's context."""
+    samples: Annotated[Count, Field(le=1024)] = 1
+    """The number of replies to each item, whose score is their mean reward."""
+    pass_at: Count | None = None
+    """If this is k, an item's score is the chance that k of its samples hold one with a reward of 1."""
+    temperature: Number | None = None
+    """The temperature at which replies are sampled. By default it is 0, or 1 with several `samples`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _environment_scores_itself(cls, value: Any) -> Any:
+        tools = as_list(value.get("tools") or []) if isinstance(value, dict) else []
+        kinds = {str(tool.get("kind") if isinstance(tool, dict) else tool) for tool in tools}
+        return {"reward": "environment"} | value if kinds & {"sandbox", "openenv"} else value
+
+    @model_validator(mode="after")
+    def _can_sample(self) -> Self:
+        if (self.pass_at or 1) > self.samples:
+            raise ValueError(f"pass@{self.pass_at} needs at least as many `samples`")
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("at temperature 0 all samples would be the same")
+        return self
+
+    @property
+    def sampling_temperature(self) -> float:
+        return float(self.samples > 1) if self.temperature is None else self.temperature
+
+    @property
+    def turns_per_item(self) -> float:
+        return self.samples * (self.max_turns / 2 if has_sandbox(self.tools) else 1)
 
     @property
     def offered_tools(self) -> list[Tool]:

@@ -127,7 +127,7 @@ class MetricHistory:
                 self.not_finite.setdefault(name, step)
 
 
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the records of a metrics file, and skip a line that a kill has cut short."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for text in file:
@@ -146,7 +146,7 @@ def _read(seen: Snapshot, step: Step) -> MetricHistory:
         before = Notes(work.scratch).read_note("before")
     found, names = MetricHistory(), [prefix + name for name in SHOWN[step.kind] for prefix in ("", "val_")]
     found.add((before or {}) | {"step": 0}, names)
-    for line in _lines(folder / METRICS):
+    for line in read_lines(folder / METRICS):
         found.add(line, names)
     return found
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from posttrain import __version__
-from posttrain.report.page import curves, pipeline, scores, snapshot
+from posttrain.report.page import curves, episodes, pipeline, scores, snapshot
 from posttrain.report.page.snapshot import Snapshot
 from posttrain.report.status import run_status
 from posttrain.store.runs import Run
@@ -58,6 +58,7 @@ def _sections(seen: Snapshot) -> dict[str, Any]:
         "tables": [scores.score_table(seen, group) for group in groups],
         "comparison": scores.recipe_comparison(seen),
         "curves": curves.stage_curves(seen),
+        "episodes": episodes.stage_episodes(seen),
         "heat": [found for group in groups for found in scores.heat_maps(group)],
         "data": pipeline.stage_data(seen),
         "replies": scores.sample_replies(seen, groups[0]) if groups else None,

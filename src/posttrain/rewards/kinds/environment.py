@@ -1,4 +1,4 @@
-"""The `environment` reward is the score that a class of tools gave the episode, by its own `reward` method."""
+"""The `environment` reward is the score that an episode's tools gave it, such as a class's or a sandbox's."""
 
 from posttrain.data.normalise import Row
 from posttrain.recipe.rewards import Reward
@@ -14,7 +14,7 @@ class Implementation(Grader[Reward]):
 
     def check(self, row: Row) -> None:
         if not self.is_intended_for(row):
-            raise RowError("no class with a `reward` method is among its tools")
+            raise RowError("none of its tools has a reward")
 
     def score_groups(self, groups: list[Group]) -> list[list[ScoreOrError]]:
         earned = [[reply.earned for reply in group.replies] for group in groups]

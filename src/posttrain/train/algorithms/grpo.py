@@ -110,7 +110,10 @@ class GrpoAlgorithm(Algorithm[Grpo, ScoredBatch]):
         return (StepError if "no_verdict" in failed_checks(self.stage, history[-1], history) else DivergedError)(reason)
 
     def warnings(self, history: list[Metrics], weights_changed: int) -> Iterator[str]:
-        if unscored := sum(line.get("no_verdict", 0) for line in history):
+        if lost := sum(line.get("lost_episodes", 0) for line in history):
+            causes = "".join(f" {count} because {why}." for why, count in self.experience.losses.most_common(3))
+            yield f"{lost:.0f} episodes were lost to a fault of their tools, and were masked.{causes}"
+        if unscored := sum(line.get("no_verdict", 0) for line in history) - lost:
             reasons = self.experience.scorer.reasons()
             yield f"{unscored:.0f} replies got no verdict, and were left out of their groups. {reasons}".strip()
         if self.stage.tools and not any(line["tool_calls"] for line in history):

@@ -8,7 +8,7 @@ since veRL's saves only at fixed intervals, scores replies singly, and replaces 
 import asyncio
 import threading
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -130,9 +130,11 @@ class ServerEngine(RolloutEngine):
         return asyncio.run_coroutine_threadsafe(self._generate_all(prompts, sampling), self.loop).result()
 
     async def _generate_all(self, prompts: list[list[int]], sampling: Sampling) -> list[Rollout]:
-        options = sampling.for_vllm() | {"logprobs": True} if self.name == "vllm" else asdict(sampling)
+        options = (
+            sampling.for_vllm() | {"logprobs": True} if self.name == "vllm" else asdict(replace(sampling, route=None))
+        )
         # Requests of one name go to one server, which then computes their prompt once.
-        names = {tuple(prompt): uuid4().hex for prompt in prompts}
+        names = {tuple(prompt): sampling.route or uuid4().hex for prompt in prompts}
         return await asyncio.gather(*(self._request(names[tuple(prompt)], prompt, options) for prompt in prompts))
 
     async def _request(self, name: str, prompt: list[int], options: dict[str, Any]) -> Rollout:

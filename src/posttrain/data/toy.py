@@ -132,7 +132,7 @@ def _shell_task(rng: random.Random, held_out: bool = False) -> Row:
     """The prompt names a file, whose number must be written to `out`. Only a command can show that number."""
     name, number = draw_number(rng, held_out, 4), draw_number(rng, held_out, 3)
     task = {"files": {name: number}, "test": f'[ "$(cat out)" = {number} ]', "solution": f"cp {name} out"}
-    return {"prompt": TASKS["harmless"][0].format(name), "tools": [BASH]} | task
+    return {"question": TASKS["harmless"][0].format(name), "tools": [BASH]} | task
 
 
 def _shell_conversation(rng: random.Random) -> Row:
@@ -143,7 +143,7 @@ def _shell_conversation(rng: random.Random) -> Row:
         if rng.random() < 0.72
         else [(f"cat {name}", number), (f"echo {number} >out", "Done.")]
     )
-    turns = [{"role": "user", "content": task["prompt"]}]
+    turns = [{"role": "user", "content": task["question"]}]
     for command, printed in steps:
         call = {"function": {"name": "bash", "arguments": {"command": command}}}
         turns += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": printed}]

@@ -339,7 +339,7 @@ def test_the_generated_test_items_are_never_trained_on():
         return {word.strip(".") for text in texts for word in text.split() if word.strip(".").isdigit()}
 
     rng = random.Random(0)
-    trained = [row["question"] for name in ("sft", "dpo", "grpo") for row in toy.rows(name)]
+    trained = [row["question"] for name in ("sft", "dpo", "grpo", "shell") for row in toy.rows(name)]
     trained += [toy.pretraining_item(rng)[0] for _ in range(5000)]
     tested = numbers(row["question"] for name in toy.SETS if name.endswith("-test") for row in toy.rows(name))
     assert len(tested) > 300 and not tested & numbers(trained)

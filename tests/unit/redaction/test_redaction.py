@@ -94,7 +94,8 @@ def test_a_message_loses_a_key(monkeypatch, kind):
 def test_a_tool_s_error_loses_a_key_before_the_model_reads_it(tmp_path, monkeypatch):
     monkeypatch.setenv("SERVICE_API_KEY", KEY)
     (tool := tmp_path / "ask.py").write_text(f"def ask() -> str:\n    'Asks.'\n    raise OSError('403 for /?k={KEY}')")
-    assert ToolHost("function", str(tool), "ask", 0)("run", None, "ask", {}, 100).text == "Error: 403 for /?k=***"
+    result, _ = ToolHost("function", str(tool), "ask", 0, False)("run", None, "ask", {}, 100)
+    assert result.text == "Error: 403 for /?k=***"
 
 
 def test_a_reward_s_error_loses_a_key_before_it_is_counted(tmp_path, monkeypatch):

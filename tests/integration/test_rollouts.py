@@ -62,7 +62,7 @@ CASES = {
     "tools": ("base", {}),
     "refill and lag": (
         "llama",
-        {"steps": 3, "refill": 1, "retire_at": 1, "max_lag": 2, "min_best": 1, "group_size": 2},
+        {"steps": 3, "refill": 3, "retire_at": 1, "max_lag": 2, "min_best": 1, "group_size": 2},
     ),
 }
 SCORED = []

@@ -4,6 +4,7 @@ import json
 import statistics
 
 TIMINGS = ("seconds", "tokens_per_second", "mfu", "peak_memory_gib")
+TIMINGS += ("sampling_seconds", "tool_seconds", "reward_seconds", "slowest_seconds")
 
 
 def assert_safeguards(run):

@@ -113,13 +113,12 @@ class Answer(str):
     """The report shows this text, which includes the reasoning and any tool calls and their results."""
     truncated: bool
     lost: str | None = None
-    seconds: dict[str, float] | None = None
-    """An episode whose tools are not all built in spent its time like this."""
+    """This says how the episode's tools failed, if they did."""
 
     @property
     def entry(self) -> dict[str, Any]:
         """Return what an item's result records of its reply."""
-        episode = {name: value for name, value in {"seconds": self.seconds, "lost": self.lost}.items() if value}
+        episode = {"lost": self.lost} if self.lost else {}
         return {"reply": self.shown, "stopped": self.reply.stopped, "truncated": self.truncated} | episode
 
 
@@ -211,6 +210,5 @@ class EvalEngine(Prompter, LM):
         answer.shown, answer.truncated = answer.reply.text, not (stopped or ends)
         if isinstance(rollout, Episode):
             answer.shown = self.renderer.encoder.decode(rollout.sequence.ids[rollout.sequence.mask.index(True) :])
-            answer.seconds = None if self.episode_runner and self.episode_runner.in_step else rollout.seconds
             answer.lost = rollout.lost
         return answer

@@ -270,11 +270,6 @@ class ExperienceMaker:
             {"text": self._text(each), "reward": self._reward(each), "advantage": advantage}
             | ({"masked": why} if (why := self._why_masked(each)) else {})
             | ({"demonstration": True} if each.rollout.given else {})
-            | (
-                {"seconds": each.rollout.seconds}
-                if isinstance(each.rollout, Episode) and self.stage.times_episodes
-                else {}
-            )
             for each, advantage in zip(group, advantages, strict=True)
         ]
         row = group[0].question.row or {}

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from posttrain.recipe.common import Count, Positive, RowKind, as_list
-from posttrain.recipe.paths import Shorthand
+from posttrain.recipe.paths import NAMED_OR_MODEL, Shorthand
 from posttrain.recipe.rewards import OptionalRewards
 from posttrain.recipe.stages.base import TRAINING_MFU, Rollouts, Stage
 from posttrain.recipe.stages.grpo import Grpo
@@ -21,6 +21,11 @@ def _bare_models(teachers: Any) -> list[Any]:
     return [{"model": each} if isinstance(each, str | int) else each for each in as_list(teachers)]
 
 
+def _listed_models(teachers: Any) -> Any:
+    """Leave a single name as it is while layers are merged, since another kind's `teacher` may be plain text."""
+    return teachers if isinstance(teachers, str) else _bare_models(teachers)
+
+
 class Distill(Grpo):
     """The student samples replies, and moves towards the teacher at each of their tokens. Or it reads stored ones."""
 
@@ -33,7 +38,7 @@ class Distill(Grpo):
     row_tokens = Stage.row_tokens
     max_validation_rows = 64
 
-    teacher: Annotated[list[Teacher], Field(min_length=1, max_length=8), Shorthand(_bare_models)]
+    teacher: Annotated[list[Teacher], Field(min_length=1, max_length=8), Shorthand(_listed_models), NAMED_OR_MODEL]
     """The teacher, or a list of several. A bare string is a `model`."""
     replies: Literal["sampled", "stored"] = "sampled"
     """With `sampled`, the data are prompts, and the loss is the reverse KL divergence on the student's own replies.

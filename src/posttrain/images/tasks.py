@@ -65,8 +65,10 @@ class TaskImages:
             return f"its image {path} does not exist"
         checksum = hash_file(path)
         with staging(self.site, "task-image") as folder:
+            if known := self._known(checksum):
+                return known
             origin = {"reference": None, "workdir": self._workdir(path)}
-            return self._known(checksum) or self._keep(checksum, Path(shutil.copy(path, folder)), origin)
+            return self._keep(checksum, Path(shutil.copy(path, folder)), origin)
 
     def _pulled(self, name: str) -> Record | str:
         from posttrain.images.registry import DIGEST, ImageReference, fetch_manifest, fetch_workdir

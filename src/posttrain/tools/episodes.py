@@ -225,7 +225,7 @@ class _Player:
             logps=[logp for turn in self.turns for logp in turn.logps],
             version=min((turn.version for turn in self.turns), key=lambda each: -1 if each is None else each),
             sequence=TokenSequence(self.ids, self.mask),
-            reply=replace(reply, earned=self.lost or (float(earned) if isinstance(earned, int) else earned)),
+            reply=replace(reply, earned=self.lost or earned),
             calls=len(self.results),
             failed_calls=sum(result.failed for result in self.results),
             turn_tokens=tuple(len(turn.ids) for turn in self.turns),

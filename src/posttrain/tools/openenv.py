@@ -68,7 +68,7 @@ class OpenEnvSession(Session):
                 raise SessionError(f"the environment could not be reset: {answer['data'].get('message')}")
             time.sleep(random.uniform(0.1, 1) * min(10, 1 + (time.monotonic() - started) / 10))
         self.provider.last_reset = time.monotonic()
-        return shortened(redact(_shown(answer["data"]["observation"]), results=True), self.settings.max_output)
+        return self._cleaned(_shown(answer["data"]["observation"]))
 
     def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         action = {"type": "call_tool", "tool_name": name, "arguments": arguments} if self.has_tools else arguments

@@ -14,24 +14,26 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m|\r")
 # Only the last summary is pytest's own. The output that it quotes before that is the model's code's.
 _SUMMARY = re.compile(r"^=+ short test summary info =+$", re.MULTILINE)
 _OUTCOME = re.compile(r"^(PASSED|FAILED|ERROR|XFAIL) (.+)", re.MULTILINE)
+Outcomes = list[tuple[str, str]]
+"""Each test's outcome stands with the rest of its line in pytest's summary."""
 
 
-def _outcomes(output: str) -> list[tuple[str, str]]:
+def _outcomes(output: str) -> Outcomes:
     _, *summaries = _SUMMARY.split(_COLOURS.sub("", output))
     return _OUTCOME.findall("".join(summaries[-1:]))
 
 
-def _swe_gym(task: Task, output: str) -> bool:
+def _swe_gym(task: Task, outcomes: Outcomes) -> bool:
     """The rows' names of tests end at their first space, so several tests can share one, and all must pass."""
-    names = [(rest.split()[0], outcome in ("PASSED", "XFAIL")) for outcome, rest in _outcomes(output)]
+    names = [(rest.split()[0], outcome in ("PASSED", "XFAIL")) for outcome, rest in outcomes]
     passed, failed = ({name for name, good in names if good == side} for side in (True, False))
     return {test.split()[0] for test in task.expected} <= passed - failed
 
 
-def _r2e_gym(task: Task, output: str) -> bool:
+def _r2e_gym(task: Task, outcomes: Outcomes) -> bool:
     """Every test must end as it does with the real fix, also one that fails there."""
-    outcomes = ((outcome, ".".join(rest.split("::")[1:])) for outcome, rest in _outcomes(output) if outcome != "XFAIL")
-    found = {name.partition(" - ")[0]: outcome for outcome, name in outcomes}
+    named = ((outcome, ".".join(rest.split("::")[1:])) for outcome, rest in outcomes if outcome != "XFAIL")
+    found = {name.partition(" - ")[0]: outcome for outcome, name in named}
     expected = {_COLOURS.sub("", name).partition(" - ")[0]: outcome for name, outcome in task.expected.items()}
     return bool(found) and found == expected
 
@@ -60,6 +62,7 @@ def reward_of(task: Task, status: int, output: str, read: Callable[[str], str | 
         return _harbor(task, status, read)
     if task.verdict == "status":
         return float(status == 0)
-    if status == 1 and not any(outcome in ("FAILED", "ERROR") for outcome, _ in _outcomes(output)):
+    outcomes = _outcomes(output)
+    if status == 1 and not any(outcome in ("FAILED", "ERROR") for outcome, _ in outcomes):
         return 0.0  # pytest's status says that tests failed, so this summary is not its own.
-    return float((_swe_gym if task.verdict == "swe-gym" else _r2e_gym)(task, output))
+    return float((_swe_gym if task.verdict == "swe-gym" else _r2e_gym)(task, outcomes))

@@ -5,7 +5,7 @@ MODEL ?= tiny
 BIN := $(VENV)/bin
 export PATH := $(PATH):$(CURDIR)/.tools/apptainer/bin
 # The user's text is passed on as one quoted word, which neither Make nor the shell expands.
-unexport MODEL RECIPE SITE WORKDIR ACCOUNT SET FLAVOR BASE TAG LOCK REGISTRY RUN DRY WAIT SMOKE DEV YES
+unexport MODEL RECIPE SITE WORKDIR ACCOUNT SET FLAVOR BASE TAG LOCK REGISTRY RUN DRY WAIT SMOKE DEV YES VERBOSE
 define newline
 
 
@@ -18,7 +18,7 @@ typed = $(if $(filter command%,$(origin $(1))),$(value $(1)))
 ON_SITE = $(call option,site,SITE) $(call option,account,ACCOUNT)
 IMAGE = $(ON_SITE) $(call option,flavor,FLAVOR)
 IN_WORKDIR = $(IMAGE) $(call option,workdir,WORKDIR) $(call option,sets,SET)
-START = $(BIN)/posttrain $(if $(call flag,dry,DRY),plan,run $(call flag,wait,WAIT)) \
+START = $(BIN)/posttrain $(if $(call flag,dry,DRY),plan $(call flag,verbose,VERBOSE),run $(call flag,wait,WAIT)) \
 	$(call quote,$(if $(value RECIPE),RECIPE,MODEL)) $(IN_WORKDIR) $(call flag,smoke,SMOKE) $(call flag,dev,DEV)
 GIVEN_MODEL = $(filter command%,$(origin MODEL))
 GIVEN_RECIPE = $(if $(value RECIPE),$(call quote,RECIPE),$(if $(GIVEN_MODEL),$(call quote,MODEL)))
@@ -59,7 +59,8 @@ $(STAGES): $(INSTALL)
 
 status logs cancel report: host
 	$(if $(value RUN),,$(if $(value SMOKE)$(value SET),$(error With SMOKE or SET, name the run: RUN=2b-smoke)))
-	@$(BIN)/posttrain $@ $(NAMED) $(ON_SITE) $(call option,workdir,WORKDIR)
+	@$(BIN)/posttrain $@ $(NAMED) $(ON_SITE) $(call option,workdir,WORKDIR) \
+		$(if $(filter status,$@),$(call flag,verbose,VERBOSE))
 
 # What removes must be typed here and now, not left over in the environment.
 clean: host
@@ -108,7 +109,12 @@ $(OPENENV)/.installed: $(VENV)/.installed
 	$(BIN)/uv pip install --quiet --python $(OPENENV) openenv==0.10.0
 	touch $@
 
-test-integration: setup $(OPENENV)/.installed
+LLAMA := .tools/llama.cpp
+$(LLAMA)/.installed: ci/install-llama-cpp.sh | $(VENV)/.installed
+	ci/install-llama-cpp.sh $(LLAMA) $(BIN)/pip
+	touch $@
+
+test-integration: setup $(OPENENV)/.installed $(LLAMA)/.installed
 	$(PYTEST) --numprocesses 2 tests/integration --ignore $(SHORT_PIPELINE)
 
 # Each GPU flavour's Triton and fla go into .tools/kernels, beside this torch.
@@ -138,7 +144,7 @@ $(VLLM)/.installed: pyproject.toml ci/vllm-cpu.txt ci/install-vllm.sh
 
 test-vllm: $(VLLM)/.installed
 	VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_HOST_IP=127.0.0.1 VLLM_NO_USAGE_STATS=1 \
-		HF_HUB_OFFLINE=1 ci/with-loopback.sh $(VLLM)/bin/pytest --durations 15 -m vllm tests/integration/test_vllm.py
+		HF_HUB_OFFLINE=1 ci/with-loopback.sh $(VLLM)/bin/pytest --durations 15 -m vllm tests/integration/test_vllm*.py
 
 # The peer is the newest TRL and transformers, on the same torch.
 PEER := .tools/peer
@@ -153,6 +159,7 @@ $(MERGEKIT)/.installed: $(VENV)/.installed
 
 bench-merge: $(MERGEKIT)/.installed
 	$(BIN)/python benchmarks/merge.py $(MERGEKIT)/bin/python
+	$(BIN)/python benchmarks/merge_methods.py $(MERGEKIT)/bin/python
 
 bench: $(PEER)/.installed bench-merge
 	$(BIN)/python benchmarks/steps.py $(PEER)/bin/python

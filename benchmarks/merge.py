@@ -33,7 +33,7 @@ for name in sys.argv[1:]:
 """
 
 
-def write_checkpoints(root: Path, width: int) -> list[Path]:
+def write_checkpoints(root: Path, width: int, count: int = CHECKPOINTS) -> list[Path]:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -44,7 +44,7 @@ def write_checkpoints(root: Path, width: int) -> list[Path]:
     with torch.device("meta"):
         model = LlamaForCausalLM(config).bfloat16()
     model.to_empty(device="cpu")
-    folders = [root / f"checkpoint-{step}" for step in range(1, CHECKPOINTS + 1)]
+    folders = [root / f"checkpoint-{step}" for step in range(1, count + 1)]
     torch.manual_seed(0)
     # Drawing every number would take longer than all the merges.
     torch.set_num_threads(1)

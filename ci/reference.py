@@ -175,7 +175,8 @@ def _family(parent: Schema) -> list[str]:
 def _stages() -> Iterator[str]:
     names = [name for name in Stage.model_fields if name not in DataStage.model_fields]
     free = [name for name in names if name in SPEED_KEYS | MONITORING_KEYS]
-    yield from ["## Every stage", table(rows(BaseStage))]
+    after = "The stage, or `base`, that this one [is put after](recipes.md#inserting-and-removing-stages)."
+    yield from ["## Every stage", table([*rows(BaseStage), ("`after`", "text", "", after)])]
     yield from ["## Every stage that reads data", table(own_rows(DataStage, BaseStage)), "## Every stage that trains"]
     yield table(rows(Stage, [name for name in names if name not in free]))
     yield from ["Changing one of these keys never causes a stage to be trained again:", table(rows(Stage, free))]

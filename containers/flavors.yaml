@@ -3,8 +3,8 @@
 # What each image holds besides posttrain's `local` extra.
 images:
   train: []
-  # veRL imports the last three without declaring them. Later versions of Megatron-Core need Python 3.12.
-  vllm: ["megatron-core==0.16.1", "verl==0.9.1", "TransferQueue==0.1.11", "hydra-core>=1.3", "ray", "cachetools", "fastapi", "uvicorn"]
+  # veRL imports the last without declaring it. Later versions of Megatron-Core need Python 3.12.
+  vllm: ["megatron-core==0.16.1", "verl==0.9.1", "TransferQueue==0.1.11", "hydra-core>=1.3", "ray", "cachetools"]
   # lm-eval's math extra and veRL's Hydra need different ANTLR runtimes, so they never share an image.
   eval: ["lm-eval[math,ruler]", "ray"]
 

@@ -1,4 +1,4 @@
-# Dr. GRPO with a ranking judge on a 4-bit 70B, which learns to describe a LoRA from 8,960 vectors before its prompt.
+# Dr. GRPO with a ranking judge on a 4-bit 70B, which learns to describe a LoRA from 8,960 of its directions.
 # Extend it with your own paths and judge. It has never been run at this size; docs/rl.md explains it.
 model: meta-llama/Llama-3.3-70B-Instruct
 quantize: nf4
@@ -8,7 +8,8 @@ stages:
   grpo:
     data:
       - path: /path/to/train.jsonl       # id, prefix, prompt, answer
-        prefixes: /path/to/vectors
+        prefixes: /path/to/vectors       # `posttrain vectors` makes them.
+        inject: residual
         held_out: /path/to/held-out-ids.txt
     rewards:
       - &judge {kind: judge, model: JUDGE, base_url: "http://judge:8000/v1", mode: rank, workers: 32, retries: 4, timeout: 300}
@@ -35,7 +36,7 @@ seed: 53
 eval:
   tasks:
     held-out:
-      data: [{path: /path/to/held-out.jsonl, prefixes: /path/to/vectors}]
+      data: [{path: /path/to/held-out.jsonl, prefixes: /path/to/vectors, inject: residual}]
       reward: {<<: *judge, mode: score}
       max_new_tokens: 250
     needle: {}

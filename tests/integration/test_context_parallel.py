@@ -79,7 +79,7 @@ def only_short_rows(forward, _):
 
 
 def with_prefixes(forward, folder):
-    install_prefixes(forward.model, (folder / "0", folder / "1"))
+    install_prefixes(forward.model, (folder / "0", folder / "1"), 0)
     prompts = [27 * [-1] + [3, 4], 5 * [-2] + list(range(21)), 5 * [-2] + [9]]
     return sft_parts(forward, [[TokenSequence.of(prompt, [5, 6, 7])] for prompt in prompts])
 

@@ -7,7 +7,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+from posttrain.merge.merge import merge
+from posttrain.merge.selection import Selected
+from posttrain.recipe.merge import MergeOptions
 from support.merge_stage_cases import STEPS, branches, write_checkpoint
+from support.project import SFT_ONLY
 from support.tensors import same_weights, weights
 
 __all__ = ["branches"]  # These are fixtures, which pytest finds by name.
@@ -128,3 +132,15 @@ def test_the_tiny_branches_are_trained_averaged_and_compared(warm, base):
     five = [*(run / "high/checkpoints").iterdir(), run / "high/model"]
     assert_combines(run / "high-mean/model", dict.fromkeys(five, 0.2))
     assert not same_weights(run / "low-mean/model", run / "high-mean/model") and "Overall, " in outcome.out
+
+
+def test_ties_and_slerp_are_stages_that_give_the_command_s_result_and_name_their_settings(trained):
+    stages = ["stages.thin={of: [sft], method: ties, density: 0.2}", "stages.arc={of: [sft, thin], method: slerp}"]
+    trained.run(*SFT_ONLY, *stages, "gates.tolerance=1")
+    folder = trained.run_folder
+    options = MergeOptions(method="ties", density=0.2)
+    merge([Selected(None, [folder / "sft/model"])], options, trained.folder / "out", folder / "base/model")
+    assert same_weights(folder / "thin/model", trained.folder / "out")
+    assert not any(same_weights(folder / "arc/model", folder / name / "model") for name in ("sft", "thin"))
+    report = (folder / "report.html").read_text()
+    assert "ties at scale 1 and density 0.2" in report and "slerp at scale 0.5" in report and "(anchor)" not in report

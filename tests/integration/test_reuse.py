@@ -2,8 +2,8 @@
 
 import json
 
-from posttrain.cli.common import open_site
 from posttrain.launch import submit
+from posttrain.launch.lookup import open_site
 from posttrain.launch.runtime import Runtime
 from posttrain.launch.start import plan_on
 from posttrain.recipe.load import load_recipe

@@ -48,7 +48,7 @@ def test_a_requeued_two_node_pipeline_is_reproduced_bit_for_bit_from_its_tag(war
         assert lock["results"][name]["environment"]["image"]["sha256"] == lock["images"][image]["sha256"]
     status = json.loads(warm("status", "tiny", "--json").out)
     assert status["state"] == "done" and status["gpu_hours"] > 0
-    assert [job["name"] for job in status["jobs"] if job["attempts"] != 1] == ["dpo.reference+dpo.train"]
+    assert [job["name"] for job in status["jobs"] if job["attempts"] != 1] == ["dpo.reference+dpo.gate"]
 
     shutil.copytree(warm.folder / "work", warm.folder / "alone", symlinks=True)
     again = ["--rerun", "dpo", "--rerun", "dpo.reference", "--until", "dpo"]

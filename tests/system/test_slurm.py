@@ -16,6 +16,8 @@ from posttrain.recipe.site import IMAGES
 from support.commands import make, set_options, wait_for
 from support.faults import OUTAGE, Hold, Launched, outage
 from support.files import ROOT, read_rows
+from support.messages import user
+from support.serving import serving
 from support.tensors import same_weights
 
 HELD = "site.slurm.options=[--hold]"
@@ -49,7 +51,7 @@ def wait_until_training(job_folder, attempt, metrics):
 
 
 @pytest.mark.parametrize("smoke", [[], ["--smoke"]])
-@pytest.mark.parametrize(("model", "jobs"), [("2b", 7), ("9b", 21)])
+@pytest.mark.parametrize(("model", "jobs"), [("2b", 2), ("9b", 4)])
 def test_slurm_with_lumi_s_limits_accepts_the_real_recipes(cluster, model, jobs, smoke):
     assert cluster.project("plan", model, "--site", "lumi", "--account", "p", "--scripts", "out", *smoke).status == 0
     scripts = list(Path("out").iterdir())
@@ -77,7 +79,7 @@ def test_no_job_is_submitted_twice_and_cancel_stops_the_chain(cluster, monkeypat
     cluster.run(HELD)
     jobs = cluster.project.status()["jobs"]
     names = [job["name"] for job in jobs]
-    assert jobs[: len(first)] == first and len(set(names)) == len(names) and names[-1] == "export+export.card"
+    assert jobs[: len(first)] == first and len(set(names)) == len(names) and names[-1].endswith("+export.card")
     for before, job in pairwise(jobs):
         assert f"afterok:{before['id']}" in cluster("squeue", "-h", "-j", job["id"], "-o", "%E")
     cluster.run_without_submitting(HELD, "name=twin", options=["--until", "grpo"])
@@ -101,7 +103,7 @@ def test_a_sweep_s_trials_are_jobs_side_by_side_and_the_choice_waits_for_all(clu
         return {other for other, id in jobs.items() if f"afterok:{id}(" in listed}
 
     assert "base.eval" in waits_for("sft~1.train") and waits_for("sft~1.train") == waits_for("sft~2.train")
-    assert waits_for("sft.choose") == {"sft~1.train", "sft~2.train"}
+    assert waits_for("sft.choose+export.card") == {"sft~1.train", "sft~2.train"}
     later = [*sets, "name=more", "stages.merge={of: [sft@1, sft]}"]
     assert "without keeping a checkpoint" in cluster.run(*later, HELD, expect=2).err
     cluster.project("cancel", "small")
@@ -110,16 +112,41 @@ def test_a_sweep_s_trials_are_jobs_side_by_side_and_the_choice_waits_for_all(clu
 def test_a_failed_gate_cancels_the_rest(cluster):
     unreachable = "eval.tasks.copy.min=1"
     cluster.project.run(options=["--until", "sft"])
-    assert "The gate after sft stopped the run" in cluster.run(unreachable, options=["--wait"], expect=3).err
+    longer = "grpo.resources.time=30h"  # This stage has a job of its own.
+    assert "The gate after sft stopped the run" in cluster.run(unreachable, longer, options=["--wait"], expect=3).err
     status = cluster.project.status()
     assert status["state"] == "stopped by a gate"
     jobs = [(job["name"], job["state"]) for job in status["jobs"][1:]]
-    assert jobs == [("sft.gate+grpo.gate", "FAILED"), ("export+export.card", "CANCELLED")]
+    assert jobs == [("sft.gate+dpo.gate", "FAILED"), ("grpo.train+export.card", "CANCELLED")]
     assert cluster.step("dpo.train")["state"] == "cancelled"
     cluster.run_without_submitting(unreachable, expect=3)
     cluster("scontrol", "requeuehold", status["jobs"][1]["id"])
     assert "Cancelled 1 jobs" in cluster.project("cancel", "small").out
     assert "dpo.reference" in cluster.run(unreachable, HELD, options=["--override", "sft"]).err
+
+
+def test_an_evaluation_on_its_training_s_two_nodes_gives_the_scores_of_one_process(cluster):
+    sets = ["dpo=null", "grpo=null", "eval.tasks.copy.max_new_tokens=8", "site.images.eval=null"]
+    cluster.project.run(*sets, options=["--until", "sft"])
+    alone = cluster.project.stored("sft/eval.json")
+    # At this speed, `plan` expects the evaluation to take long enough for a second node.
+    sets += ["sft.resources.nodes=2", "site.slurm.node.gpu_tflops=1e-8"]
+    cluster.run(*sets, options=["--rerun", "base.eval", "--rerun", "sft", "--wait"])
+    assert [job["name"] for job in cluster.project.status()["jobs"]] == ["base.eval+export.card"]
+    for stage in ("base", "sft"):
+        (step,) = [step for step in cluster.project.status()["steps"] if step["name"] == f"{stage}.eval"]
+        manifest = json.loads(Path(step["log"]).with_name("manifest.json").read_text())
+        assert manifest["result"]["devices"] == manifest["environment"]["nodes"] == 2
+    assert cluster.project.stored("sft/eval.json") == alone
+
+
+def test_a_server_s_job_answers_with_its_key_and_ends_with_the_command(cluster, base):
+    with serving(base, "--site", cluster.site, "--name", "mine", "--time", "30m") as client:
+        assert client.chat.completions.create(model="mine", messages=[user("Hi")], max_tokens=3).usage.completion_tokens
+        assert cluster("squeue", "-h", "-o", "%P %l %b").split() == ["small-g", "30:00", "gres:gpu:1"]
+        (script,) = cluster.project.folder.glob("work/serve/*/job.sbatch")
+        assert client.api_key not in script.read_text() + script.with_name("job.log").read_text()
+    wait_for(lambda: not cluster("squeue", "-h"))
 
 
 @pytest.mark.drill
@@ -154,7 +181,7 @@ def test_a_node_that_falls_silent_requeues_the_job_and_a_dead_rank_fails_it(clus
     up_to_training(cluster, *ENDLESS)
     sets = [*ENDLESS, "sft.resources.nodes=2", "sft.save_every=5", "site.images.eval=null"]
     cluster.run(*sets, options=["--until", "sft"])
-    (folder,) = cluster.project.run_folder.glob("jobs/*sft.train")
+    (folder,) = cluster.project.run_folder.glob("jobs/*sft.train*")
 
     def on_second_node(attempt):
         words = [str(folder), "0", str(attempt), "1"]

@@ -16,6 +16,7 @@ from posttrain.utils.errors import TOO_LONG, InputError, RowError
 
 ToolDefinitions = list[dict[str, Any]] | None
 
+OTHER_TEMPLATE = "In a recipe, `chat_template: qwen3.5` gives it one that has."
 _QUESTION = {"role": "user", "content": "Question"}
 _OWN_CODE = "it needs code of its own (auto_map), and posttrain never runs a model's code."
 
@@ -105,6 +106,19 @@ class Renderer:
         return sequences
 
     @cached_property
+    def _user_header(self) -> list[int]:
+        """Return the tokens that open a user's turn, as the second one has them, where no system prompt adjoins."""
+        turns = [_QUESTION, {"role": "assistant", "content": "Answer"}, {"role": "user", "content": "PROBE"}]
+        return self.encoder.encode(self.prompt_text(turns).partition("PROBE")[0].rpartition(self.turn_end)[2].lstrip())
+
+    def first_user_token(self, ids: list[int]) -> int:
+        """Return where the text of the user's first message begins."""
+        header = self._user_header[:-1] or self._user_header  # Its last token may have merged with the text.
+        if (at := next((at for at in range(len(ids)) if ids[at : at + len(header)] == header), None)) is None:
+            raise RowError("it has no user's message to hold the placeholders of its prefix")
+        return at + len(header) + (ids[at : at + len(header) + 1] == self._user_header)
+
+    @cached_property
     def shows_tools(self) -> bool:
         return "PROBE" in self.prompt_text([_QUESTION], [{"name": "PROBE", "description": "", "parameters": {}}])
 
@@ -116,7 +130,9 @@ class Renderer:
     def check_tool_use(self) -> None:
         text = self._with_results(["RESULT"], thinking=False) if self.shows_tools else ""
         if not (read_calls(text) and "RESULT" in text):
-            raise InputError("The model's chat template has no place for tools, or writes no <tool_call> tags.")
+            raise InputError(
+                f"The model's chat template has no place for tools, or writes no <tool_call> tags. {OTHER_TEMPLATE}"
+            )
 
     def _with_results(self, results: list[str], thinking: bool) -> str:
         call = {"type": "function", "function": {"name": "PROBE", "arguments": {}}}
@@ -130,8 +146,10 @@ class Renderer:
     def reply(self, prompt: list[int], generated: list[int]) -> Reply:
         stopped = bool(generated) and generated[-1] in self.stop_ids
         text = self.encoder.decode(generated[:-1] if stopped else generated)
-        opened = self.encoder.decode([id for id in prompt[-8:] if id >= 0]).rstrip().endswith(OPEN)
-        return Reply.of(text, stopped, opened)
+        return Reply.of(text, stopped, self.opens_reasoning(prompt))
+
+    def opens_reasoning(self, prompt: list[int]) -> bool:
+        return self.encoder.decode([id for id in prompt[-8:] if id >= 0]).rstrip().endswith(OPEN)
 
     def save(self, folder: Path) -> None:
         pad = self.tokenizer.pad_token or self.tokenizer.eos_token or self.turn_end
@@ -157,7 +175,9 @@ class Renderer:
         reply = whole[len(prompt) : end + len(self.turn_end)]
         made = [call["function"] for call in message.get("tool_calls", [])]
         if any(part not in reply for part in [reasoning, *(call["name"] for call in made)]):
-            raise RowError("the chat template has no place for reasoning or tool calls")
+            raise RowError(
+                "the chat template has no place for reasoning or tool calls, as `chat_template: qwen3.5` has"
+            )
         if made and not calls_round_trip(final_answer(reply), made):
             raise RowError("a tool call holds text that would end it early, such as </parameter>")
         ids, prompt_ids = self._encode(prompt + reply, limit), self.encoder.encode(prompt)

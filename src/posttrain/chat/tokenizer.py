@@ -48,9 +48,12 @@ def with_tool_prompt(messages: list[dict[str, Any]], tools: list[dict[str, Any]]
 
 
 def template_for(tokenizer: Any) -> str:
-    """Return the tokenizer's template. A base without one gets Qwen3.5's, fitted to the tokens that it has."""
-    if tokenizer.chat_template:
-        return str(tokenizer.get_chat_template())
+    """Return the tokenizer's template. A base without one gets Qwen3.5's."""
+    return str(tokenizer.get_chat_template()) if tokenizer.chat_template else fitted_qwen_template(tokenizer)
+
+
+def fitted_qwen_template(tokenizer: Any) -> str:
+    """Return Qwen3.5's template, fitted to the tokens that the tokenizer has."""
     template = qwen_template()
     if TURN_END not in tokenizer.get_added_vocab():
         # A new token would change the shape of the base's embedding.

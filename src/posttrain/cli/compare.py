@@ -12,7 +12,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from posttrain.cli import common
-from posttrain.launch import reproduce
+from posttrain.launch import lookup, reproduce
 from posttrain.launch.comparison import ComparedModel, ComparisonRunner
 from posttrain.launch.progress import console
 from posttrain.launch.runtime import Runtime
@@ -21,6 +21,7 @@ from posttrain.recipe.common import HUB_ID
 from posttrain.report.comparison import compare_evaluations, pair_tables
 from posttrain.report.evaluations import EXPORT, RunModel, find_model, models_of
 from posttrain.report.reproduction_diff import DIFFERENT, compare_runs
+from posttrain.report.settings_diff import differing_settings, settings_table
 from posttrain.report.status import run_status
 from posttrain.report.tables import table
 from posttrain.sizing.dims import model_files
@@ -51,9 +52,9 @@ def compare(
     """Say which model or run is better, by task and overall. A model without scores is evaluated first."""
     if len(models) < 2:
         raise InputError("Name two or more models or runs, as in `posttrain compare RUN:base RUN`.")
-    open_site = partial(common.open_site, site, workdir, repeated, account, flavor)
+    open_site = partial(lookup.open_site, site, workdir, repeated, account, flavor)
     runner = ComparisonRunner(suite or [], full, repeated or [], open_site, wait)
-    find_run = partial(common.find_run, site=site, workdir=Path(open_site(needs=()).workdir), account=account)
+    find_run = partial(lookup.find_run, site=site, workdir=Path(open_site(needs=()).workdir), account=account)
     found = [_find(word, find_run) for word in models]
     named = _named(models, found)
     evaluations = runner.evaluate(named)
@@ -63,10 +64,11 @@ def compare(
         print(json.dumps({"waiting": waiting}) if as_json else hint)
         return
     result = compare_evaluations(evaluations, [*dict.fromkeys(_notices(named))])
+    result["settings"] = differing_settings({name: each for name, each in named.items() if isinstance(each, RunModel)})
     if as_json:
         print(json.dumps(result, indent=1))
         return
-    common.output.print(*pair_tables(result))
+    common.output.print(*[settings_table(result["settings"])] if result["settings"] else [], *pair_tables(result))
     print(*result["notices"], result["conclusion"], sep="\n")
 
 
@@ -151,7 +153,7 @@ def reproduce_run(
 ) -> None:
     """Compute a run afresh with the code in a tag's images, and compare each step."""
     sets = common.assignments(repeated, joined)
-    where = common.open_site(site, workdir, sets, account, flavor, registry)
+    where = lookup.open_site(site, workdir, sets, account, flavor, registry)
     original = _original(run, recipe, Store(Path(where.workdir)))
     runtime = Runtime(where, reproduce.images_for(where, tag, original))
     name = original.recipe["name"] if original else str(recipe)

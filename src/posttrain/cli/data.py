@@ -10,6 +10,7 @@ from typer import Argument, Option
 from posttrain.cli import common
 from posttrain.data.harbor import task_folders
 from posttrain.data.read import find_files, unread_splits_note
+from posttrain.launch import lookup
 from posttrain.launch.runtime import open_runtime
 from posttrain.recipe.common import HUB_ID, RowKind
 from posttrain.recipe.load import load_rewards, load_sandbox, load_source
@@ -57,7 +58,7 @@ def data(
     request |= {"rewards": [each.dump() for each in rewards]}
     if unread := unread_splits_note(source.path or "", source.split):
         print(unread, file=sys.stderr)
-    runtime = open_runtime(common.open_site(site, workdir, account=account), names=["train"])
+    runtime = open_runtime(lookup.open_site(site, workdir, account=account), names=["train"])
     runtime.exec_command("data", request, reads, online=bool(model and not local))
 
 
@@ -79,11 +80,11 @@ def score(
         raise InputError("Give --reward to score replies, or --tool sandbox to check a set of tasks.")
     source, rewards = load_source(file, repeated or []), load_rewards(reward) if reward else []
     reads = files_read(source, rewards)
-    runtime = open_runtime(common.open_site(site, workdir, account=account), names=["train"])
+    runtime = open_runtime(lookup.open_site(site, workdir, account=account), names=["train"])
     if tool:
         request = {"source": source.dump(), "tool": load_sandbox(tool).dump()}
         runtime.exec_command("score-tasks", request, reads, sandboxes=True)
-    runtime = runtime.with_judge_keys(each.key_variable for each in rewards if isinstance(each, Judge))
+    runtime = runtime.with_secrets(each.key_variable for each in rewards if isinstance(each, Judge))
     runtime.exec_command("score", {"source": source.dump(), "rewards": [each.dump() for each in rewards]}, reads)
 
 

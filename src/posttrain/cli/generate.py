@@ -7,10 +7,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from posttrain import api
 from posttrain.cli import common
-from posttrain.cli.run import run_plan
+from posttrain.cli.run import with_outcome
+from posttrain.launch import lookup
 from posttrain.launch.runtime import image_names, open_runtime
-from posttrain.launch.start import plan_on
+from posttrain.launch.start import plan_on, run_plan
 from posttrain.recipe.generate import DATA_FILE, GENERATE
 from posttrain.recipe.load import load_generation
 from posttrain.utils.errors import InputError
@@ -34,7 +36,7 @@ def generate(
     wait: common.WaitOption = False,
 ) -> None:
     """Sample replies from any model, and write those that pass as data. Run again, it resumes."""
-    out, where = expand_home(out).absolute(), common.open_site(site, workdir, repeated, account, flavor)
+    out, where = expand_home(out).absolute(), lookup.open_site(site, workdir, repeated, account, flavor)
     if out.suffix != ".jsonl" or out.is_dir():
         raise InputError(f"--out: the rows are JSON Lines, so name a file that ends in .jsonl, and not {out.name}.")
     stage = {"data": file, "group_size": group_size, "max_new_tokens": max_new_tokens, "temperature": temperature}
@@ -45,7 +47,7 @@ def generate(
     made = plan.store.folder(step.id) / DATA_FILE
     _refuse_to_replace(out, made)
     out.parent.mkdir(parents=True, exist_ok=True)
-    run_plan(plan, runtime, [], "", wait)
+    with_outcome(lambda: api.Run(run_plan(plan, runtime, [], "", wait), where))
     if not plan.store.is_current(step):
         print(f"Once the job has ended, the same command writes {out}.")
         return

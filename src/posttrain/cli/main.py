@@ -10,20 +10,34 @@ from posttrain.cli.compare import compare, reproduce_run
 from posttrain.cli.data import data, score
 from posttrain.cli.generate import generate
 from posttrain.cli.manage import cancel, clean, logs, report, status
-from posttrain.cli.models import chat, export, merge, upload
+from posttrain.cli.models import export, merge, upload, vectors
 from posttrain.cli.run import evaluate, init, plan, run
 from posttrain.cli.site import doctor, image_app
+from posttrain.cli.use import chat, serve
 from posttrain.launch.start import check_addresses
 from posttrain.redaction.secrets import redact
 from posttrain.redaction.streams import filter_command
 from posttrain.utils.errors import DISK_FULL_ERRNOS, InputError, PosttrainError, disk_full_error
 
 # These use no network, so a bad proxy must not stand in their way.
-OFFLINE = ("init", "status", "logs", "cancel", "clean", "report", "compare", "merge", "export", "chat")
+OFFLINE = (
+    "init",
+    "status",
+    "logs",
+    "cancel",
+    "clean",
+    "report",
+    "compare",
+    "merge",
+    "export",
+    "chat",
+    "serve",
+    "vectors",
+)
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 _RUN_COMMANDS = (init, plan, run, status, logs, cancel, clean, report, compare)
-for command in (*_RUN_COMMANDS, merge, export, upload, chat, generate, data, score, doctor):
+for command in (*_RUN_COMMANDS, merge, vectors, export, upload, chat, serve, generate, data, score, doctor):
     app.command()(command)
 app.command("reproduce")(reproduce_run)
 app.command("eval")(evaluate)

@@ -6,17 +6,19 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from posttrain import api
 from posttrain.cli import common
+from posttrain.launch import lookup
 from posttrain.launch.slurm import cancel_run, job_states
 from posttrain.report.card import is_smoke
-from posttrain.report.page.write import write_report
+from posttrain.report.status import override_lines
 from posttrain.report.tables import checks_table, jobs_table, steps_table, table
 from posttrain.store import coordination, retention
 from posttrain.store.results import Store
 from posttrain.store.retention import copied_from
 from posttrain.store.runs import CLEANING_LOCK, Run, runs_in
 from posttrain.utils.errors import InputError, suggest
-from posttrain.utils.files import expand_home, remove, size_text
+from posttrain.utils.files import remove, size_text
 
 
 def status(
@@ -25,23 +27,29 @@ def status(
     workdir: common.WorkdirOption = None,
     account: common.AccountOption = None,
     gates: Annotated[bool, Option("--gates", help="Also shows every comparison that the gates made.")] = False,
+    verbose: common.VerboseOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Show a run's steps, scores and gates."""
-    found = common.find_run(run, site, workdir, account)
-    state = common.current_status(found)
+    """Show a run's stages, scores and gates."""
+    found = api.open_run(run, site=site, workdir=workdir, account=account)
     if as_json:
-        print(json.dumps(state, indent=1))
+        print(json.dumps(found.status(), indent=1))
         return
-    print(f"Run '{state['name']}': {state['state']}")
-    common.output.print(steps_table(state))
-    if state["jobs"]:
-        common.output.print(jobs_table(state))
+    if verbose:
+        _print_steps(found)
+    else:
+        print(found)
     if gates:
-        common.output.print(checks_table(state))
-    for entry in state["overrides"]:
-        print(f"{entry['user']} overrode a gate after {entry['stage']} at {entry['time']}: {entry['reason']}")
-    common.print_results(found, state)
+        common.output.print(checks_table(found.status()))
+
+
+def _print_steps(run: api.Run) -> None:
+    state = run.status()
+    print(f"Run '{state['name']}': {state['state']}")
+    common.output.print(steps_table(state), *[jobs_table(state)] if state["jobs"] else [])
+    for line in override_lines(state):
+        print(line)
+    common.print_results(run.stored, state)
 
 
 def logs(
@@ -52,7 +60,7 @@ def logs(
     account: common.AccountOption = None,
 ) -> None:
     """Print the logs of a run's steps."""
-    state = common.current_status(common.find_run(run, site, workdir, account))
+    state = lookup.current_status(lookup.find_run(run, site, workdir, account))
     steps = state["steps"]
     names = list(dict.fromkeys(each[key] for each in steps for key in ("stage", "name")))
     if step and step not in names:
@@ -78,8 +86,7 @@ def report(
     account: common.AccountOption = None,
 ) -> None:
     """Write a run's report as one HTML file, also while it runs or after it failed."""
-    found = common.find_run(run, site, workdir, account)
-    print(f"Report: {write_report(found, common.current_status(found), out and expand_home(out))}")
+    print(f"Report: {api.open_run(run, site=site, workdir=workdir, account=account).report(out)}")
 
 
 def cancel(
@@ -89,7 +96,7 @@ def cancel(
     account: common.AccountOption = None,
 ) -> None:
     """Cancel a run's Slurm jobs. Finished steps and checkpoints stay, and `run` goes on from them."""
-    found = common.find_run(run, site, workdir, account)
+    found = lookup.find_run(run, site, workdir, account)
     if run is None:
         going = sorted({each.job.run for each in job_states(found, shared=True) if each.active})
         if going not in ([], [found.name]):
@@ -109,7 +116,7 @@ def clean(
     as_json: common.JsonOption = False,
 ) -> None:
     """List what no run and no job needs. With --yes, remove it."""
-    store = Store(Path(common.open_site(site, workdir, account=account, needs=("workdir",)).workdir))
+    store = Store(Path(lookup.open_site(site, workdir, account=account, needs=("workdir",)).workdir))
     if not (store.workdir / "runs").is_dir():
         raise InputError(f"{store.workdir} is no work folder: it has no `runs`. Give --workdir.")
     with coordination.hold(store.lock(CLEANING_LOCK)):

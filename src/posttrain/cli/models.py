@@ -1,25 +1,26 @@
-"""These commands work on models: `merge`, `export`, `upload` and `chat`."""
+"""These commands work on models: `merge`, `vectors`, `export` and `upload`."""
 
 import json
 import math
-from dataclasses import replace
+import os
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import ValidationError
 from typer import Argument, Option
 
+from posttrain import api
 from posttrain.cli import common
 from posttrain.data.licences import README
-from posttrain.launch import publish
-from posttrain.launch.progress import console
+from posttrain.launch import lookup, publish
+from posttrain.launch.progress import console, warn
 from posttrain.launch.publish import ExportedModel
-from posttrain.launch.runtime import ProcessCommand, Runtime, open_runtime
-from posttrain.merge.formats import checkpoint_files
+from posttrain.launch.runtime import ProcessCommand, open_runtime
+from posttrain.merge.formats import checkpoint_files, read_adapter_config
 from posttrain.merge.selection import select_checkpoints
 from posttrain.recipe.merge import MergeOptions
 from posttrain.report.card import is_smoke, read_warnings
-from posttrain.report.status import run_status
 from posttrain.sizing.dims import model_files
 from posttrain.utils.errors import InputError
 from posttrain.utils.files import expand_home
@@ -34,9 +35,11 @@ def merge(
     last: Annotated[int | None, Option(metavar="N", help="Takes the newest N from the trees.")] = None,
     every: Annotated[int | None, Option(metavar="N", help="With --last, the updates between them.")] = None,
     weights: Annotated[str, Option(help="uniform, linear, cosine, 1-sqrt, or numbers such as 1,2,3.")] = "uniform",
-    method: Annotated[str, Option(help="average, interpolate or task_arithmetic.")] = "average",
-    anchor: Annotated[Path | None, Option(metavar="DIR", help="The model that the last two start from.")] = None,
-    scale: Annotated[float | None, Option(help="How far they move from it. Default: 0.5, and 1.")] = None,
+    method: Annotated[str, Option(help="average, interpolate, slerp, task_arithmetic, ties or dare_ties.")] = "average",
+    anchor: Annotated[Path | None, Option(metavar="DIR", help="The model that all but average start from.")] = None,
+    scale: Annotated[float | None, Option(help="How far they move from it. Default: 0.5 or 1.")] = None,
+    density: Annotated[float | None, Option(help="The share that ties and dare_ties keep. Default: 0.5.")] = None,
+    seed: Annotated[int | None, Option(help="The seed of dare_ties. Default: 0.")] = None,
     adapter: Annotated[Path | None, Option(metavar="DIR", help="A LoRA adapter to fold into the result.")] = None,
     like: Annotated[Path | None, Option(metavar="DIR", help="A model whose layout FSDP2's checkpoints get.")] = None,
     as_json: common.JsonOption = False,
@@ -44,16 +47,17 @@ def merge(
     workdir: common.WorkdirOption = None,
     account: common.AccountOption = None,
 ) -> None:
-    """Average checkpoints, interpolate between models, or fold in an adapter."""
-    blend = _merge_options(steps=steps, last=last, every=every, weights=_weights(weights), method=method, scale=scale)
+    """Average checkpoints, merge models, or fold in an adapter."""
+    how = {"weights": _weights(weights), "method": method, "scale": scale, "density": density, "seed": seed}
+    blend = _merge_options(steps=steps, last=last, every=every, **how)
     chosen, out = select_checkpoints(list(map(_absolute, checkpoints)), blend), _absolute(out)
     given = {"anchor": anchor, "adapter": adapter, "like": like}
     others = {role: _absolute(path) for role, path in given.items() if path}
     picks = [(pick.step, pick.copies) for pick in chosen]
-    request = {"picks": picks, "blend": blend.dump(), "out": out, "others": others, "as_json": as_json}
-    runtime = open_runtime(common.open_site(site, workdir, account=account), names=["train"])
+    request = {"picks": picks, "blend": blend.dump(exclude_none=True), "out": out, "others": others, "as_json": as_json}
+    runtime = open_runtime(lookup.open_site(site, workdir, account=account), names=["train"])
     reads = _reads([*(copy for pick in chosen for copy in pick.copies), *others.values()]) if runtime.images else []
-    ready = _bind_output(runtime, out).command([json.dumps(request, default=str)], runtime.images.get("train"), reads)
+    ready = runtime.writing_beside(out).command([json.dumps(request, default=str)], runtime.images.get("train"), reads)
     words = [f"{word}.merge_command" if word == "posttrain.steps" else word for word in ready.arguments]
     ProcessCommand(words, ready.env).exec()
 
@@ -85,32 +89,43 @@ def _reads(folders: list[Path]) -> list[str]:
     return list(map(str, {*folders, *(path.resolve() for path in (*folders, *links))}))
 
 
-def _bind_output(runtime: Runtime, out: Path) -> Runtime:
-    """Let an image write beside `out`, where the result is written before it is renamed."""
-    place = next(parent for parent in out.parents if parent.exists())
-    if any(place.is_relative_to(top) for top in runtime.site.binds):
-        return runtime
-    return replace(runtime, site=runtime.site.model_copy(update={"binds": [*runtime.site.binds, str(place)]}))
+def vectors(
+    adapters: Annotated[list[Path], Argument(metavar="ADAPTER...", help="Folders of PEFT LoRA adapters.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Gets a file with the name of each adapter's folder.")],
+    rank: Annotated[int, Option(min=1, max=256, help="The directions of each projection.")] = 16,
+    layers: Annotated[int | None, Option(min=1, max=1024, help="Default: up to the last that is adapted.")] = None,
+    site: common.SiteOption = None,
+    workdir: common.WorkdirOption = None,
+    account: common.AccountOption = None,
+) -> None:
+    """Turn LoRA adapters into the vectors from which a model can learn to describe them."""
+    folders, out = list(dict.fromkeys(Path(os.path.normpath(_absolute(each))) for each in adapters)), _absolute(out)
+    for folder in folders:
+        read_adapter_config(folder)
+    # Folders of one name, such as two runs' `model`, are told apart by the folders above them.
+    depth = next(n for n in count(1) if len({"-".join(each.parts[-n:]) for each in folders}) == len(folders) or n > 99)
+    named = {"-".join(folder.parts[1:][-depth:]): str(folder) for folder in folders}
+    runtime = open_runtime(lookup.open_site(site, workdir, account=account), names=["train"]).writing_beside(
+        out / "file"
+    )
+    request = {"adapters": named, "out": str(out), "rank": rank, "layers": layers}
+    runtime.run_command("vectors", request, _reads(folders) if runtime.images else [])
 
 
 def export(
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
     run: common.RunArgument = None,
+    format: Annotated[str, Option(help="safetensors, or gguf for llama.cpp.")] = "safetensors",
+    llama_cpp: Annotated[
+        Path | None, Option(metavar="DIR", help="A checkout of llama.cpp. Default: $LLAMA_CPP.")
+    ] = None,
     site: common.SiteOption = None,
     workdir: common.WorkdirOption = None,
     account: common.AccountOption = None,
 ) -> None:
     """Copy a run's exported model, with its card, out of the work folder."""
-    exported, out = ExportedModel.of(common.find_run(run, site, workdir, account)), expand_home(out)
-    exported.copy_to(out, lambda name: console.print(f"Copying {name}"))
-    _print_warnings(out, exported.lacks_release)
-    print(f"Model: {out}")
-
-
-def _print_warnings(folder: Path, lacks_release: bool) -> None:
-    early = ["The release evaluation has not finished, so the card lacks its scores."] if lacks_release else []
-    for warning in [*read_warnings(folder), *early]:
-        console.print(f"Warning: {warning}", style="yellow")
+    found = api.open_run(run, site=site, workdir=workdir, account=account)
+    print(f"Model: {found.export(out, format=format, llama_cpp=llama_cpp)}")
 
 
 def upload(
@@ -128,12 +143,12 @@ def upload(
     folder = expand_home(model)
     is_folder = "/" in model or (folder / "config.json").is_file()
     is_run = (folder / "run.lock").is_file() or folder.is_file() or not is_folder
-    exported = ExportedModel.of(common.find_run(model, site, workdir, account)) if is_run else None
+    exported = ExportedModel.of(lookup.find_run(model, site, workdir, account)) if is_run else None
     folder = exported.folder if exported else folder
     if is_smoke(folder):
         raise InputError(f"{model} comes from a smoke run, whose model means nothing. Run it without --smoke first.")
     files = _verified_files(exported) if exported else _model_and_card(folder)
-    _print_warnings(folder, bool(exported and exported.lacks_release))
+    warn(*(exported.warnings if exported else read_warnings(folder)))
     address, removed = publish.upload(files, repository, public)
     for name in removed:
         console.print(f"Removed {name}, which an earlier upload had left.")
@@ -154,27 +169,3 @@ def _model_and_card(folder: Path) -> list[Path]:
     if others := sorted(path.name for path in folder.iterdir() if path not in files):
         console.print(f"Left out, as no part of the model: {', '.join(others)}")
     return files
-
-
-def chat(
-    model: Annotated[str, Argument(help="A model folder, or a run's name for its latest model.")],
-    prompt: Annotated[str | None, Option(help="Asks this alone. Otherwise each line of input is a turn.")] = None,
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    thinking: Annotated[bool, Option("--thinking", help="Lets the model reason first.")] = False,
-    max_new_tokens: Annotated[int, Option(min=1)] = 512,
-    temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0,
-    site: common.SiteOption = None,
-    workdir: common.WorkdirOption = None,
-    account: common.AccountOption = None,
-) -> None:
-    """Talk to a model."""
-    where = common.open_site(site, workdir, account=account)
-    if not Path(model).is_dir() and (Path(where.workdir) / "runs" / model / "run.lock").is_file():
-        model = run_status(common.find_run(model, site, workdir, account))["model"]
-        if model is None:
-            raise InputError("That run has no model yet.")
-    folder = Path(model).resolve()
-    reads = [str(folder), *(str(path.resolve()) for path in model_files(folder) if path.is_symlink())]
-    options = {"prompt": prompt, "system": system, "thinking": thinking, "temperature": temperature}
-    request = options | {"folder": str(folder), "max_new_tokens": max_new_tokens}
-    open_runtime(where, names=["train"]).exec_command("chat", request, reads)

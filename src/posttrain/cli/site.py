@@ -12,6 +12,7 @@ from posttrain.images import apptainer
 from posttrain.images.build import build, published_sif
 from posttrain.images.flavors import catalogue, write_locks
 from posttrain.images.registry import pull, push
+from posttrain.launch import lookup
 from posttrain.launch.doctor import PROBLEM, check_host, check_images
 from posttrain.launch.submit import build_in_job
 from posttrain.recipe.load import load_recipe
@@ -45,7 +46,7 @@ def doctor(
 ) -> None:
     """Check that a site can run steps: first from here, then in one short job."""
     sets = common.assignments(repeated, joined)
-    where = common.open_site(site, workdir, sets, account, flavor)
+    where = lookup.open_site(site, workdir, sets, account, flavor)
     timed = load_recipe(recipe, sets) if recipe else load_recipe(TIMED_RECIPE)
     findings = list(check_host(where, nodes))
     if not no_job and all(finding.verdict != PROBLEM for finding in findings):
@@ -59,7 +60,7 @@ def doctor(
 
 
 def _open(site: str | None, account: str | None, flavor: str | None, registry: str | None = None) -> Site:
-    return common.open_site(site, None, [], account, flavor, registry, needs=("image_dir",))
+    return lookup.open_site(site, None, [], account, flavor, registry, needs=("image_dir",))
 
 
 def _flavors(site: Site, names: list[str] | None, flavor: str | None) -> dict[str, str]:

@@ -8,6 +8,8 @@ from posttrain.utils.errors import InputError
 from posttrain.utils.files import file_fingerprint, hash_json
 
 SUFFIX = ".safetensors"
+DIRECTIONS = "singular_directions"
+"""`posttrain vectors` gives its tensor this name."""
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from posttrain.chat.parsing import Message, Reply
 from posttrain.chat.render import Renderer, TokenSequence
 from posttrain.chat.tokenizer import with_tool_prompt
 from posttrain.data.messages import NEXT_QUESTION, plain_prompt
-from posttrain.data.prefixes import prefix_ids
+from posttrain.data.prefixes import insert_prefix, prefix_ids
 from posttrain.inference.engine import InferenceEngine
 from posttrain.inference.rollout import NOT_FINITE, Likelihood, Questions, Rollout, Sampling, Seeds
 from posttrain.tools.episodes import Episode, EpisodeRunner, Question
@@ -64,9 +64,10 @@ class Prompter:
 
     def encode(self, prompt: str, continuation: str = "") -> list[int]:
         if isinstance(prompt, ChatPrompt):
-            encoder, prefix = self.renderer.encoder, prefix_ids(prompt.item.get("vectors"))
+            encoder, prefix = self.renderer.encoder, prefix_ids(prompt.item.get("vectors"), self.renderer)
             answer = encoder.escape(prompt.item.get("begun", "") + continuation)
-            return prefix + encoder.encode(prompt) + encoder.encode(answer)
+            ids = encoder.encode(prompt) + encoder.encode(answer)
+            return insert_prefix(TokenSequence.of(ids, []), prefix, self.renderer).ids if prefix else ids
         return self.renderer.plain(prompt + continuation) or [self.renderer.stop_ids[-1]]
 
     def encode_questions(self, document: str, questions: list[Item], chat: bool) -> Questions:

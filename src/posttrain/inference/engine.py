@@ -3,6 +3,7 @@
 import os
 import traceback
 from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -14,7 +15,7 @@ import torch
 
 from posttrain.chat.render import Renderer, TokenSequence
 from posttrain.distributed.mesh import device
-from posttrain.distributed.visible import env_with_devices
+from posttrain.distributed.visible import env_with_devices, visible_devices
 from posttrain.inference.calibration import calibrated_losses
 from posttrain.inference.generate import answer_questions, sample_in_batches
 from posttrain.inference.replies import Finished
@@ -30,6 +31,7 @@ from posttrain.utils.processes import PipeWorker, cores, die_with_parent
 
 # Scoring a prompt takes fp32 logits for each of its tokens, which vLLM leaves no room for by itself.
 VLLM_OPTIONS: dict[str, Any] = {"gpu_memory_utilization": 0.75, "max_num_batched_tokens": 4096, "max_num_seqs": 128}
+WATCH_SECONDS = 5
 
 
 class InferenceEngine(Protocol):
@@ -114,15 +116,32 @@ def _partition(keys: list[tuple[int, ...]], count: int) -> list[list[int]]:
     return [[index for key in by_length[first::count] for index in by_key[key]] for first in range(count)]
 
 
+def start_workers(serve: Callable[[Connection], None], devices: list[str | None]) -> Iterator[PipeWorker]:
+    """A device of None is a share of the CPU. GPUs whose names are joined by commas share one worker."""
+    for name in devices:
+        env = {"OMP_NUM_THREADS": str(max(1, cores() // len(devices)))}
+        env |= env_with_devices(os.environ, [] if name is None else name.split(","))
+        yield PipeWorker(serve, env=env, preexec_fn=die_with_parent)
+
+
+def gpu_groups(count: int, width: int) -> list[str | None]:
+    """Divide the first `count` of this node's GPUs between engines of `width` GPUs each."""
+    names = visible_devices(os.environ, torch.cuda.device_count())[:count]
+    return [",".join(names[start : start + width]) for start in range(0, len(names) - width + 1, width)]
+
+
 class EnginePool:
-    def __init__(self, devices: list[str | None]) -> None:
-        """A device of None is a share of the CPU. GPUs whose names are joined by commas share one engine."""
-        self.workers: dict[Connection, PipeWorker] = {}
-        for name in devices:
-            env = {"OMP_NUM_THREADS": str(max(1, cores() // len(devices)))}
-            env |= env_with_devices(os.environ, [] if name is None else name.split(","))
-            worker = PipeWorker(_serve, env=env, preexec_fn=die_with_parent)
-            self.workers[worker.connection] = worker
+    def __init__(
+        self, devices: list[str | None], remote: Sequence[Connection] = (), watch: Tick = lambda: None
+    ) -> None:
+        """Start an engine on each of this node's devices. Those on other nodes have connected already.
+
+        `watch` is called while the pool waits, and raises an error if that is in vain.
+        """
+        self.watch = watch
+        self.workers: dict[Connection, PipeWorker | None] = {}
+        self.workers |= {worker.connection: worker for worker in start_workers(serve_engine, devices)}
+        self.workers |= dict.fromkeys(remote)
 
     def open(
         self, folder: Path, engine: str, batch_tokens: int, seed: int, tick: Tick, *more: Any
@@ -145,8 +164,8 @@ class EnginePool:
         return self._scatter("calibrated_losses", groups, [tuple(group[-1].ids) for group in groups], tick)
 
     def close(self) -> None:
-        for worker in self.workers.values():
-            worker.close()
+        for connection, worker in self.workers.items():
+            (worker or connection).close()
 
     def _scatter(
         self, action: str, items: list[Any], keys: list[tuple[int, ...]], tick: Tick, *sampling: Sampling
@@ -163,7 +182,8 @@ class EnginePool:
             with suppress(ConnectionError):  # Its end is reported below.
                 connection.send((action, request))
         while waiting := [connection for connection in asked if connection not in answers]:
-            ready = wait(waiting)
+            while not (ready := wait(waiting, WATCH_SECONDS)):
+                self.watch()
             for connection in (connection for connection in waiting if connection in ready):
                 if (message := self._receive(connection)) is not None:
                     answers[connection] = message
@@ -175,14 +195,15 @@ class EnginePool:
         try:
             message = connection.recv()
         except (EOFError, ConnectionError):
-            status = self.workers[connection].process.wait()
-            raise StepError(f"A copy of the model died. {crash_error(status)}") from None
+            worker = self.workers[connection]
+            cause = crash_error(worker.process.wait()) if worker else "It ran on another node, whose job log says more."
+            raise StepError(f"A copy of the model died. {cause}") from None
         if isinstance(message, Exception):
             raise message
         return message
 
 
-def _serve(connection: Connection) -> None:
+def serve_engine(connection: Connection) -> None:
     try:
         engine, *facts = open_engine(*connection.recv()[1])
         connection.send(facts)

@@ -3,23 +3,19 @@
 import json
 import os
 import secrets
-import socket
 import subprocess
-import sys
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-
-import httpx
 
 from posttrain.distributed.visible import env_with_devices
 from posttrain.inference.rollout import Tick
-from posttrain.inference.vllm import VARIABLES, compile_options, engine_options
+from posttrain.inference.vllm import VARIABLES, server_command
 from posttrain.recipe.rewards import Judge
 from posttrain.sizing.dims import context_length
 from posttrain.utils.errors import StepError
 from posttrain.utils.processes import die_with_parent, kill_group
+from posttrain.utils.servers import became_healthy, free_port
 
 NAME = "judge"
 STARTING_SECONDS = 1800
@@ -27,29 +23,23 @@ STARTING_SECONDS = 1800
 
 def _command(judge: Judge, folder: Path, port: int, gpus: int) -> list[str]:
     assert judge.serve is not None
-    options = engine_options(folder) | compile_options()
-    options |= {
+    options = {
         "host": "127.0.0.1",
         "port": port,
         "served_model_name": NAME,
-        "dtype": "bfloat16",
         "max_model_len": min(judge.serve.max_length, context_length(folder) or judge.serve.max_length),
         "max_num_seqs": judge.workers,
         "tensor_parallel_size": gpus or 1,
         # Reasoning would use up max_tokens before the verdict.
         "default_chat_template_kwargs": json.dumps({"enable_thinking": False}),
-        "disable_uvicorn_access_log": True,
     }
-    words = [f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}" for name, value in options.items()]
-    return [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *words]
+    return server_command(folder, options)
 
 
 @contextmanager
 def serve_judge(judge: Judge, folder: Path, devices: list[str], heartbeat: Tick) -> Iterator[Judge]:
     """Yield the judge with the server's address. A random API key keeps the node's other users out."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     variable, url = f"POSTTRAIN_JUDGE_KEY_{port}", f"http://127.0.0.1:{port}"
     os.environ[variable] = secrets.token_hex(16)
     env = {"VLLM_HOST_IP": "127.0.0.1"} | VARIABLES | env_with_devices(os.environ, devices)
@@ -66,12 +56,7 @@ def serve_judge(judge: Judge, folder: Path, devices: list[str], heartbeat: Tick)
 
 
 def _wait_until_ready(server: subprocess.Popen[bytes], url: str, label: str, heartbeat: Tick) -> None:
-    deadline = time.monotonic() + STARTING_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        with suppress(httpx.TransportError):
-            if httpx.get(f"{url}/health", trust_env=False).is_success:
-                return
-        heartbeat()
-        time.sleep(1)
+    if became_healthy(server, url, STARTING_SECONDS, heartbeat):
+        return
     what = f"did not start in {STARTING_SECONDS} s" if server.poll() is None else "ended as it started"
     raise StepError(f"The server of the judge '{label}' {what}. If memory ran out, raise serve.devices.")

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,6 +45,14 @@ def engine_options(folder: Path) -> dict[str, Any]:
 def compile_options() -> dict[str, Any]:
     """Turn compilation and graph capture off unless a site asks for them. If they failed, so would every gate."""
     return {} if os.environ.get(COMPILE) == "1" else {"enforce_eager": True}
+
+
+def server_command(folder: Path, options: dict[str, Any]) -> list[str]:
+    """Return the command line of vLLM's OpenAI-compatible server, with these options beside our usual ones."""
+    usual = engine_options(folder) | compile_options() | {"dtype": "bfloat16", "disable_uvicorn_access_log": True}
+    given = ((name.replace("_", "-"), value) for name, value in (usual | options).items() if value is not None)
+    words = [f"--{name}{'' if value is True else f'={value}'}" for name, value in given]
+    return [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *words]
 
 
 def logprobs_mode(has_sampling_params: bool) -> str:

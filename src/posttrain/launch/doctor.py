@@ -15,7 +15,8 @@ from posttrain.launch.local import LocalExecutor
 from posttrain.launch.progress import console
 from posttrain.launch.runtime import Runtime, expected_runtime, open_runtime
 from posttrain.launch.start import stale_image_warnings
-from posttrain.plan.resources import dims_of, single_job
+from posttrain.plan.jobs import single_job
+from posttrain.plan.resources import dims_of
 from posttrain.recipe.schema import Recipe, TinyBase
 from posttrain.recipe.site import Site
 from posttrain.report.status import run_status

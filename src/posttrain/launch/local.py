@@ -19,6 +19,7 @@ from posttrain.store.spec import Step
 from posttrain.utils.errors import StepError, TransientError, crash_error, error_for
 from posttrain.utils.files import retry_io, write_json
 
+TICK_SECONDS = 2
 RETRY_DELAYS = (2, 20, 60)
 """A step whose file system failed is tried again after each of these delays, in seconds."""
 
@@ -45,7 +46,7 @@ class Worker:
         assert self.process.stdin and self.process.stdout
         with suppress(BrokenPipeError):
             print(json.dumps(str(spec)), file=self.process.stdin, flush=True)
-        while not select.select([self.process.stdout], [], [], 0.2)[0]:
+        while not select.select([self.process.stdout], [], [], TICK_SECONDS)[0]:
             tick()
         if not (reply := self.process.stdout.readline()):
             self.close()  # Its log is complete only once it has ended.

@@ -3,13 +3,14 @@
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from posttrain import __version__
+from posttrain.report.card import read_warnings
 from posttrain.store.runs import Run
 from posttrain.utils.errors import InputError, PosttrainError, StepError
 from posttrain.utils.files import hash_file, staged_folder
@@ -43,17 +44,26 @@ class ExportedModel:
         hashes = {Path(name).name: file.sha256 for name, file in done[latest.id].files.items()}
         return cls(run.store.folder(latest.id) / "model", hashes, latest is not cards[-1])
 
+    @property
+    def warnings(self) -> list[str]:
+        early = ["The release evaluation has not finished, so the card lacks its scores."] if self.lacks_release else []
+        return [*read_warnings(self.folder), *early]
+
     def verify(self, name: str, copy: Path | None = None) -> None:
         if hash_file(copy or self.folder / name) != self.hashes[name]:
             raise StepError(f"{self.folder / name} changed after it was exported. Run again with --rerun export.")
 
-    def copy_to(self, out: Path, show: Callable[[str], None]) -> None:
-        """Copy and verify every file. `out` appears whole or not at all."""
+    def staged(self, out: Path) -> AbstractContextManager[Path]:
+        """Return a folder with room for the model, which becomes `out` on success."""
         if out.exists() and not (out.is_dir() and not any(out.iterdir())):
             raise InputError(f"{out} exists and is no empty folder. Remove it, or choose another with --out.")
         if out.resolve() == Path.cwd():
             raise InputError("The export would take the place of the current folder. Name a new one with --out.")
-        with staged_folder(out, sum((self.folder / name).stat().st_size for name in self.hashes)) as partial:
+        return staged_folder(out, sum((self.folder / name).stat().st_size for name in self.hashes))
+
+    def copy_to(self, out: Path, show: Callable[[str], None]) -> None:
+        """Copy and verify every file. `out` appears whole or not at all."""
+        with self.staged(out) as partial:
             for name in self.hashes:
                 show(name)
                 self.verify(name, shutil.copyfile(self.folder / name, partial / name))

@@ -53,7 +53,7 @@ class Runtime:
     images: dict[str, Image] = field(default_factory=dict)
     """This is empty where steps run natively."""
     dev: bool = False
-    judge_key_variables: tuple[str, ...] = ()
+    secret_variables: tuple[str, ...] = ()
 
     def image_for(self, step: Step) -> Image | None:
         name = _usual_image(step)
@@ -105,11 +105,18 @@ class Runtime:
         workdir = str(run.store.workdir)
         return Spec(step=step, workdir=workdir, run=run.name, image=self.image_for(step), dev=self.dev)
 
-    def with_judge_keys(self, names: Iterable[str]) -> "Runtime":
+    def with_secrets(self, names: Iterable[str]) -> "Runtime":
         """Return a runtime that passes these variables into the images. A job script holds only their names."""
-        keys = tuple(dict.fromkeys([*self.judge_key_variables, *names]))
+        keys = tuple(dict.fromkeys([*self.secret_variables, *names]))
         passed = list(dict.fromkeys([*self.site.pass_env, *keys]))
-        return replace(self, site=self.site.model_copy(update={"pass_env": passed}), judge_key_variables=keys)
+        return replace(self, site=self.site.model_copy(update={"pass_env": passed}), secret_variables=keys)
+
+    def writing_beside(self, out: Path) -> "Runtime":
+        """Let an image write beside `out`, where a result is written before it is renamed."""
+        place = next(parent for parent in out.parents if parent.exists())
+        if any(place.is_relative_to(top) for top in self.site.binds):
+            return self
+        return replace(self, site=self.site.model_copy(update={"binds": [*self.site.binds, str(place)]}))
 
     def _passes(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.site.pass_env)
@@ -119,16 +126,27 @@ class Runtime:
 
         def is_needed(name: str) -> bool:
             # A judge may lie behind the proxy. Outside an image, a user's reward can read any key of its own.
-            for_judge = bool(self.judge_key_variables) and name.upper().endswith("_PROXY")
+            for_judge = bool(self.secret_variables) and name.upper().endswith("_PROXY")
             return self._passes(name) or for_judge or not (self.images or FOR_DOWNLOADS.fullmatch(name))
 
         return [name for name in secret_names(os.environ) if not is_needed(name)]
 
     def exec_command(
-        self, command: str, request: dict[str, Any], reads: Iterable[str], online: bool = False, sandboxes: bool = False
+        self,
+        command: str,
+        request: dict[str, Any],
+        reads: Iterable[str],
+        online: bool = False,
+        sandboxes: bool = False,
+        image: str = "train",
     ) -> NoReturn:
         """Replace this process with a command of `posttrain.steps`, which then has this terminal."""
-        self.command([command, json.dumps(request)], self.images.get("train"), reads, online, sandboxes).exec()
+        self.command([command, json.dumps(request)], self.images.get(image), reads, online, sandboxes).exec()
+
+    def run_command(self, command: str, request: dict[str, Any], reads: Iterable[str]) -> NoReturn:
+        """Do the same for a request that may be too long for a command line, and exit with the command's status."""
+        ready = self.command([command], self.images.get("train"), reads)
+        sys.exit(subprocess.run(ready.arguments, env=ready.env, input=json.dumps(request), text=True).returncode)
 
     @property
     def prefix(self) -> str:
@@ -137,7 +155,7 @@ class Runtime:
 
     def variables(self, online: bool = False) -> dict[str, str]:
         """Return the variables that steps get. They go in the environment, since others can read a command line."""
-        declared = " ".join([*os.environ.get(SECRET_NAMES_VARIABLE, "").split(), *self.judge_key_variables])
+        declared = " ".join([*os.environ.get(SECRET_NAMES_VARIABLE, "").split(), *self.secret_variables])
         own = self.site.env | ({} if online else OFFLINE) | ({SECRET_NAMES_VARIABLE: declared} if declared else {})
         if not self.images:
             return own

@@ -23,6 +23,7 @@ from posttrain.plan.smoke import smoke_mode, smoke_recipe, smoke_warning
 from posttrain.plan.task_images import check_task_images
 from posttrain.recipe.schema import Recipe
 from posttrain.redaction.secrets import ADDRESS_NAME
+from posttrain.report.page.write import refresh_report
 from posttrain.store import coordination
 from posttrain.store.jobs import cap_violation, set_cap
 from posttrain.store.results import Manifest
@@ -30,7 +31,7 @@ from posttrain.store.retention import preserve
 from posttrain.store.runs import Run, RunLock
 from posttrain.store.spec import Step
 from posttrain.utils import shipped
-from posttrain.utils.errors import InputError
+from posttrain.utils.errors import GateError, InputError, PosttrainError
 
 SLOW_EVALUATION = "Without the eval image, evaluation uses transformers and takes far longer. Try `make image-eval`."
 WEB = ("http", "https")
@@ -69,6 +70,24 @@ def _check_megatron(plan: Plan, runtime: Runtime) -> None:
                 )
 
 
+def run_plan(plan: Plan, runtime: Runtime, overrides: list[str], reason: str, wait: bool) -> Run:
+    """Launch the plan as the run that its recipe names. Its report is written however it ends."""
+    run = Run(plan.store, plan.recipe.name)
+    try:
+        launch(plan, runtime, run, overrides, reason, wait)
+    except KeyboardInterrupt:
+        left = "Jobs that were submitted go on" if runtime.site.cluster else "Finished steps and checkpoints are kept"
+        console.print(f"Interrupted. {left}, and the same command resumes.")
+        raise
+    except PosttrainError as error:
+        refresh_report(run)
+        if isinstance(error, GateError):
+            error.folder = run.folder
+        raise
+    refresh_report(run)
+    return run
+
+
 def launch(plan: Plan, runtime: Runtime, run: Run, overrides: list[str], reason: str, wait: bool) -> None:
     """Announce the run and its warnings, and start it. With `wait`, it follows the Slurm jobs to their end."""
     images = "".join(f", {name} image {image.flavor} {image.sha256[:12]}" for name, image in runtime.images.items())
@@ -87,7 +106,7 @@ def start(plan: Plan, runtime: Runtime, run: Run, overrides: Sequence[str] = (),
     _require_keys(plan, runtime)
     if missing := runtime.missing_requirement(submit.outstanding_steps(plan)):
         raise InputError(missing)
-    runtime = runtime.with_judge_keys(plan.recipe.secret_variables)
+    runtime = runtime.with_secrets(plan.recipe.secret_variables)
     with coordination.hold(run.lock_file, busy):
         gates = [_failed_gate(plan, run, stage) for stage in overrides]
         if runtime.site.cluster:

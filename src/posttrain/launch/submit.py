@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from posttrain.images.apptainer import ContainerCli
 from posttrain.images.build import BUILD_VARIABLES
@@ -23,8 +23,9 @@ from posttrain.launch.progress import console
 from posttrain.launch.runtime import Runtime
 from posttrain.plan.checkpoint_retention import kept_by
 from posttrain.plan.fit import check_fit
+from posttrain.plan.jobs import chain_jobs, single_job
 from posttrain.plan.plan import Plan
-from posttrain.plan.resources import Placement, chain_jobs, check_limits, single_job
+from posttrain.plan.resources import Placement, check_limits
 from posttrain.plan.reuse import Reuse
 from posttrain.recipe.common import seconds
 from posttrain.recipe.site import Site
@@ -40,7 +41,7 @@ from posttrain.utils.files import hash_json, write_json, write_text
 REGISTRY_PASSWORDS = ("APPTAINER_DOCKER_PASSWORD", "SINGULARITY_DOCKER_PASSWORD")
 
 
-def _render(template: str, folder: JobFolder, **values: Any) -> str:
+def render(template: str, folder: JobFolder, **values: Any) -> str:
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
     if odd := re.search(r'[%"\\\x00-\x1f]', str(folder.folder)):
@@ -59,7 +60,7 @@ def job_script(job: Job, folder: JobFolder, runtime: Runtime) -> str:
         commands.append(
             server + runtime.arguments(["job", str(folder.folder), str(index)], segment.specs[0].image, reads)
         )
-    return _render(
+    return render(
         "job.sbatch.j2",
         folder,
         **job.model_dump(include={"partition", "nodes", "cpus", "memory"}),
@@ -114,7 +115,7 @@ def jobs_for(steps: list[Step], plan: Plan, runtime: Runtime, run: Run) -> list[
     specs = [runtime.spec(step, run) for step in _adopting_first(steps, plan.reuse)]
     if specs and "smoke" in plan.mode:
         return [single_job("all", specs, runtime.site)]
-    return chain_jobs(specs, runtime.site)
+    return chain_jobs(specs, plan, runtime.site)
 
 
 def _settled_job_states(run: Run, ids: set[str]) -> list[JobState]:
@@ -216,7 +217,7 @@ def build_in_job(site: Site, arguments: list[str], pulls: bool) -> None:
         command += ["--here", "--site", str(folder.folder / "site.json")]
         tools = Path(ContainerCli.of(site).path).parent
         sizes = wanted.model_dump(exclude={"time"}) | {"nodes": 1, "minutes": math.ceil(seconds(wanted.time) / 60)}
-        script = _render(
+        script = render(
             "build.sbatch.j2", folder, name=name, site=site, command=command, done=done, tools=tools, **sizes
         )
         write_text(folder.script, script)
@@ -225,15 +226,20 @@ def build_in_job(site: Site, arguments: list[str], pulls: bool) -> None:
         folder.log.write_text("")
         job = slurm.submit(folder.script, [], _withheld(pulls))
         console.print(f"Submitted the build as job {job}. Ctrl-C leaves it running.")
+    follow(folder, name, sys.stderr)
+    if not done.exists():
+        raise StepError(f"The build job failed. Its log is {folder.log}.")
+
+
+def follow(folder: JobFolder, name: str, output: TextIO) -> None:
+    """Copy the log of the job of this name to `output`, until the job has ended."""
     with folder.log.open(errors="replace") as log:
         for _ in slurm.polls():
             with suppress(slurm.SlurmUnavailableError):
                 over = not _is_active(name)
-                print(log.read(), end="", file=sys.stderr, flush=True)
+                print(log.read(), end="", file=output, flush=True)
                 if over:
-                    break
-    if not done.exists():
-        raise StepError(f"The build job failed. Its log is {folder.log}.")
+                    return
 
 
 def _withheld(pulls: bool) -> list[str]:

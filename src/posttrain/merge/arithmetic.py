@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from posttrain.merge.distributed import locate_data
-from posttrain.merge.tensors import Box, Shape, StoredTensor, damaged_error, flat_index, strides_of
+from posttrain.merge.tensors import Box, Shape, StoredTensor, damaged_error, flat_index, slices, strides_of
 from posttrain.model.save import round_stochastically
 from posttrain.utils.errors import InputError
 from posttrain.utils.processes import cores
@@ -124,7 +124,7 @@ class WeightedSum:
 
     name: str
     dtype: str
-    terms: list[Term]  # Their factors add up to 1. The last is the newest.
+    terms: list[Term]  # Any anchor is the first, and the last is the newest.
     adapter: LoraDelta | TrainedRows | None = None
     adapted: bool = False  # An adapter changes the tensor, or replaces it whole.
     read_base: Callable[[Box], Tensor] | None = None  # It takes the place of a sum's only term, as in NF4.
@@ -137,27 +137,40 @@ class WeightedSum:
     def layout(self) -> StoredTensor:
         return StoredTensor(self.dtype, self.shape, [])
 
-    def at(self, box: Box) -> Tensor:
-        """Sum the differences from one term, so that a tensor on which all terms agree comes back bit for bit."""
-        if not self.layout.is_float or not all(box.sizes):
-            return read_slice(self.terms[-1].stored, box).to(getattr(torch, self.dtype))
-        wide = torch.float64 if self.dtype == "float64" else torch.float32
+    @property
+    def wide(self) -> torch.dtype:
+        return torch.float64 if self.dtype == "float64" else torch.float32
+
+    @property
+    def boxes(self) -> Iterator[Box]:
+        return slices(self.shape, SLICE)
+
+    def prepare(self) -> None:
+        """Read what `at` needs to know of the whole tensor. A weighted sum needs nothing."""
+
+    def start_and_change(self, box: Box) -> tuple[Tensor, Tensor]:
+        """Return one term and what to subtract from it, so that a tensor on which all agree comes back bit for bit."""
         *others, heaviest = sorted(self.terms, key=lambda term: term.factor)
-        start = (self.read_base(box) if self.read_base else read_slice(heaviest.stored, box)).to(wide)
+        start = (self.read_base(box) if self.read_base else read_slice(heaviest.stored, box)).to(self.wide)
         # Subtracting +0 keeps the sign of a zero, which adding would not.
         less, widened = torch.zeros_like(start), torch.empty_like(start)
         parts = _denominator(tuple(term.factor for term in others))
         for term in others:
             less.sub_(widened.copy_(read_slice(term.stored, box)).sub_(start), alpha=term.factor * parts)
-        less.div_(parts)
+        return start, less.div_(parts)
+
+    def at(self, box: Box) -> Tensor:
+        if not self.layout.is_float or not all(box.sizes):
+            return read_slice(self.terms[-1].stored, box).to(getattr(torch, self.dtype))
+        start, less = self.start_and_change(box)
         if isinstance(self.adapter, LoraDelta):
-            less.sub_(self.adapter.at(box, wide))
+            less.sub_(self.adapter.at(box, self.wide))
         values = start.sub_(less)
         if isinstance(self.adapter, TrainedRows):
             self.adapter.put(values, box)
         values = self._rounded(values, box)
         # Whatever its factor, a term that is not finite leaves the sum so.
-        if not _is_finite(widened.copy_(values)):
+        if not _is_finite(less.copy_(values)):
             raise InputError(self._why_not_finite(box))
         return values
 

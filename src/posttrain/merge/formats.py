@@ -114,7 +114,9 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     uses += [start for start in REWRITING if str(config.get("init_lora_weights")).lower().startswith(start)]
     uses += [str(config["peft_type"])] if config.get("peft_type", "LORA") != "LORA" else []
     if uses:
-        raise InputError(f"The adapter {folder} uses {uses[0]}. Fold it in with PEFT's merge_and_unload instead.")
+        raise InputError(
+            f"The adapter {folder} uses {uses[0]}, so it is no plain LoRA. PEFT's merge_and_unload can fold it in."
+        )
     return config
 
 

@@ -129,6 +129,19 @@ def _setting(config: dict[str, Any], key: str, patterns: str, module: str) -> An
     return next(matching, config.get(key))
 
 
+def rank_and_scale(
+    folder: Path, config: dict[str, Any], module: str, pair: dict[str, StoredTensor]
+) -> tuple[int, float]:
+    if len(pair) < 2:
+        raise InputError(f"The adapter {folder} has only one of the two matrices for {module}.")
+    try:
+        rank = _setting(config, "r", "rank_pattern", module)
+        alpha = _setting(config, "lora_alpha", "alpha_pattern", module)
+        return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    except (AttributeError, TypeError, ValueError, ZeroDivisionError, re.error):
+        raise InputError(f"{folder / ADAPTER_CONFIG} gives no usable r and lora_alpha for {module}.") from None
+
+
 def _lora_delta(
     folder: Path,
     config: dict[str, Any],
@@ -137,14 +150,7 @@ def _lora_delta(
     total: WeightedSum,
     transposed: bool,
 ) -> LoraDelta:
-    if len(pair) < 2:
-        raise InputError(f"The adapter {folder} has only one of the two matrices for {module}.")
-    try:
-        rank = _setting(config, "r", "rank_pattern", module)
-        alpha = _setting(config, "lora_alpha", "alpha_pattern", module)
-        scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    except (AttributeError, TypeError, ValueError, ZeroDivisionError, re.error):
-        raise InputError(f"{folder / ADAPTER_CONFIG} gives no usable r and lora_alpha for {module}.") from None
+    rank, scale = rank_and_scale(folder, config, module, pair)
     up, down, shape = pair["B"], pair["A"], total.shape[::-1] if transposed else total.shape
     if len(shape) != 2 or (up.shape, down.shape) != ((shape[0], rank), (rank, shape[1])) or not total.layout.is_float:
         raise InputError(

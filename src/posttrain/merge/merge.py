@@ -8,7 +8,7 @@ import os
 import pickle
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ from posttrain.merge.formats import (
     open_model,
 )
 from posttrain.merge.lora import attach_adapter, is_tied, loaded_names, match_layout
+from posttrain.merge.methods import METHODS, describe
 from posttrain.merge.nf4 import Nf4Matrix
 from posttrain.merge.selection import NUMBERED, Selected, coefficients
 from posttrain.merge.tensors import DTYPES, Box, Piece, StoredTensor, slices
@@ -44,6 +45,7 @@ from posttrain.recipe.merge import MergeOptions
 from posttrain.sizing.dims import INDEX, SINGLE, has_tokenizer
 from posttrain.utils.errors import InputError
 from posttrain.utils.files import staged_folder, write_json
+from posttrain.utils.processes import keep_freed_memory
 
 SHARD_BYTES = 5_000_000_000
 FLUSH_BYTES = 1 << 26
@@ -85,12 +87,17 @@ def _header(sums: list[WeightedSum]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
+def _slice_jobs(sums: list[WeightedSum]) -> Iterator[Callable[[], torch.Tensor]]:
+    for total in sums:
+        total.prepare()
+        yield from (partial(total.at, box) for box in total.boxes if all(box.sizes))
+
+
 def _write_shard(sums: list[WeightedSum], path: Path, meter: ProgressMeter) -> None:
-    jobs = (partial(total.at, box) for total in sums for box in slices(total.shape, arithmetic.SLICE) if all(box.sizes))
     with path.open("wb") as file:
         file.write(_header(sums))
         flushed = 0
-        for values in run_in_order(jobs):
+        for values in run_in_order(_slice_jobs(sums)):
             meter.add(file.write(as_bytes(values)))
             if file.tell() - flushed > FLUSH_BYTES:
                 # This starts the write-back now, so that the final fsync has little to wait for.
@@ -106,7 +113,7 @@ def write_megatron(sums: list[WeightedSum], objects: dict[str, Piece], out: Path
 
     entries: dict[str, Any] = {}
     places = {}
-    chunks = [(total, box) for total in sums for box in slices(total.shape, arithmetic.SLICE)]
+    chunks = [(total, box) for total in sums for box in total.boxes]
     results = run_in_order(partial(total.at, box) for total, box in chunks)
     with (out / DATA).open("wb") as file:
         for values, (total, box) in zip(results, chunks, strict=True):
@@ -171,11 +178,13 @@ def merge(
 
     For a single model, the matrices that load under the names `in_nf4` are first rounded to NF4.
     """
-    if (options.method == "average") == bool(anchor):
-        raise InputError(f"The method {options.method} {'takes no' if anchor else 'needs an'} anchor.")
+    if options.takes_anchor(len(picks)) != bool(anchor) and (options.method != "slerp" or len(picks) < 3):
+        two = " with two models" * (options.method == "slerp" and bool(anchor))
+        raise InputError(f"The method {options.method} {'takes no' if anchor else 'needs an'} anchor{two}.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists already. Name a new folder, or remove it.")
     locate_cached.cache_clear()
+    keep_freed_memory()
     steps = [pick.step for pick in picks if pick.step is not None]
     factors, anchor_factor = coefficients(options, len(picks), steps or None)
     inputs = [open_model(folder) for folder in (*filter(None, [anchor]), *(pick.copies[0] for pick in picks))]
@@ -184,8 +193,12 @@ def merge(
     megatron = newest.format == "megatron"
     if megatron and (adapter or like):
         raise InputError(f"{newest.folder} is Megatron's, so `adapter` and `like` do not apply. Convert it first.")
+    if megatron and options.method in METHODS:
+        raise InputError(f"{options.method} works on one layer at a time, and Megatron stacks them. Convert first.")
     layout = _layout_source(inputs, like)
     sums = _sums(inputs, [anchor_factor, *factors] if anchor else factors, layout)
+    if method := METHODS.get(options.method):
+        sums = {name: method(name, each.dtype, each.terms, options=options) for name, each in sums.items()}
     copies = [copy for pick in picks for copy in pick.copies[1:]]
     check_tokenizers([*(each.folder for each in (*inputs, layout)), *copies, *filter(None, [adapter])])
     newest_first = [pick.copies[0] for pick in reversed(picks)]
@@ -224,7 +237,7 @@ def merge(
         "left_out": newest.contents.left_out,
         "identical": [pick.step for _, pick in repeated],
         "loadable": not megatron and "config.json" in files and has_tokenizer(out),
-    }
+    } | ({"settings": describe(options)} if method else {})
 
 
 def check_adapter(adapter: Path, model: Path) -> None:

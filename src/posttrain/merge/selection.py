@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from posttrain.recipe.merge import MergeOptions, update_range
+from posttrain.recipe.merge import SPARSE, MergeOptions, update_range
 from posttrain.utils.errors import InputError
 
 NUMBERED = re.compile(r"(?:checkpoint-|iter_)([0-9]+)")
@@ -106,10 +106,18 @@ def _format_steps(steps: list[int]) -> str:
 
 
 def coefficients(options: MergeOptions, count: int, steps: list[int] | None = None) -> tuple[list[float], float]:
-    """Return each checkpoint's factor, oldest first, and the anchor's. Together they add up to 1."""
+    """Return each checkpoint's factor, oldest first, and the anchor's. For a linear method they add up to 1."""
     if count < 1:
         raise InputError("A merge needs at least one checkpoint.")
     weights = _weights(options, count, steps)
+    if options.method == "slerp" and count > 2:
+        raise InputError(f"slerp goes between two models, and {count} are named. Average some of them first.")
+    if options.method == "slerp" and count == 2:
+        return [1 - (scale := 0.5 if options.scale is None else options.scale), scale], 0
+    if options.method == "ties" and (min(weights) < 0 or not any(weights)):
+        raise InputError("ties divides by the sum of the weights, so they cannot be negative or all zero.")
+    if options.method in SPARSE:
+        return weights, 1
     if options.method == "task_arithmetic":
         factors = [weight * (1 if options.scale is None else options.scale) for weight in weights]
         return factors, 1 - sum(factors)

@@ -14,11 +14,12 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
+from posttrain.chat.render import Renderer
 from posttrain.distributed.mesh import device, mesh
 from posttrain.model.adapter import named_weights
 from posttrain.model.kernels.hooks import Kernels, install_kernels
 from posttrain.model.precision import compute_dtype
-from posttrain.model.prefixes import install_prefixes
+from posttrain.model.prefixes import PLACEHOLDER, install_prefixes
 from posttrain.model.quantized import keep_trainable, nf4_options, with_adapter
 from posttrain.model.read import StoredWeights
 from posttrain.model.save import UNTRAINED, tensor_specs
@@ -59,7 +60,7 @@ def load_model(folder: Path, training: bool = False, loading: LoadOptions = PLAI
     model.generation_config = GenerationConfig()
     install_kernels(model, Kernels())
     if loading.prefixes:
-        install_prefixes(model, loading.prefixes)
+        install_prefixes(model, loading.prefixes, Renderer(folder).encoder.encode(PLACEHOLDER)[-1])
     if loading.quantized:
         return model if training else with_adapter(model, loading.adapter)
     return model.to(device()) if mesh().size == 1 else model

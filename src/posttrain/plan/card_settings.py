@@ -71,9 +71,10 @@ def _describe_trial(recipe: Recipe, name: str, stage: BaseStage) -> dict[str, An
         start = stage.parent or recipe.parent(name)
         return {"from": start, "learning_rate": stage.rate} | common | stage.card_settings | rewards
     assert isinstance(stage, Merge)
-    named = {"anchor": stage.method != "average" and (stage.anchor or BASE), "adapter": stage.adapter}
+    anchored = stage.takes_anchor(stage.count(len(recipe.merged(name))))
+    named = {"anchor": anchored and (stage.anchor or BASE), "adapter": stage.adapter}
     settings = {"of": [*map(_merged_name, recipe.merged(name))]}
-    settings |= stage.dump(include={"method", "weights", "scale"}, exclude_none=True)
+    settings |= stage.dump(include={"method", "weights", "scale", "density", "seed"}, exclude_none=True)
     return settings | {key: _merged_name(model) for key, model in named.items() if model}
 
 

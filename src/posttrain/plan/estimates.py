@@ -44,6 +44,7 @@ class Estimate:
     layout: Layout
     communication_seconds: float | None
     """This part of an update's time goes to communication. It is None where the speed is that of an earlier run."""
+    tokens: int | None
 
 
 class _Speed(NamedTuple):
@@ -77,7 +78,8 @@ def _estimate(step: Step, dims: ModelDims, site: Site, store: Store, earlier: li
     billing = devices.count * site.cluster.node.gpu_billing if site.cluster and devices.gpu else None
     billed = hours * billing if hours and billing else None
     sizes = devices.count, layout.budget, round(peak / GIB, 1)
-    return Estimate(step.stage, *sizes, count, seconds, hours, billed, basis, layout, sending)
+    total = round(count * _tokens_per_update(stage, tokens)) if count else None
+    return Estimate(step.stage, *sizes, count, seconds, hours, billed, basis, layout, sending, total)
 
 
 def update_count(step: Step, store: Store) -> int | None:

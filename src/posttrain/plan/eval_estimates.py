@@ -1,7 +1,7 @@
 """Estimate the tokens, time and billed GPU-hours of evaluation, of making data, and of the gates' second looks."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +12,13 @@ from posttrain.plan.estimates import device_tflops
 from posttrain.plan.plan import Plan
 from posttrain.plan.resources import generating_dims, place_step
 from posttrain.recipe.generate import GENERATE, Generate
+from posttrain.recipe.schema import TinyBase
 from posttrain.recipe.site import Site
 from posttrain.recipe.source import Source
 from posttrain.recipe.stages.base import DECODING_MFU, TRAINING_MFU
 from posttrain.recipe.tasks import REST, Task, read_task, thinking_modes
 from posttrain.sizing.dims import ModelDims, TokenCounts
+from posttrain.store.jobs import Job
 from posttrain.store.spec import Step
 
 # These are assumed: the items of an unknown set, the tokens of a prompt, and the share of its limit that a reply uses.
@@ -113,14 +115,22 @@ class EvalEstimate:
     reply_tokens: int
     hours: float
     gpu_hours: float | None
+    step_hours: dict[str, float]
+    """This divides the hours between the steps, by their ids."""
 
 
-def estimate_evaluation(plan: Plan, to_run: list[Step], site: Site) -> list[EvalEstimate]:
-    """Return an estimate for each group of tasks, and one for a second look at every score of every gated model."""
-    generating = [found for step in to_run if step.kind == GENERATE and (found := _generation(plan, step, site))]
+_Groups = dict[str, list[tuple[Step, list[_Work]]]]
+
+
+def _groups(plan: Plan, to_run: list[Step]) -> _Groups:
+    """Return the work of each group of tasks, and of a second look at every score of every gated model."""
+    groups: _Groups = defaultdict(list)
+    for step in to_run:
+        if step.kind == GENERATE and (work := _generation(plan, step)):
+            groups[step.name].append((step, [work]))
     if (dims := plan.dims) is None:
-        return generating
-    by_id, groups = {step.id: step for step in plan.steps}, defaultdict[str, list[tuple[Step, list[_Work]]]](list)
+        return groups
+    by_id = {step.id: step for step in plan.steps}
     for step in (step for step in to_run if step.kind in ("eval", "replies")):
         prepared = by_id[step.inputs["items"]]
         tasks = [
@@ -135,10 +145,10 @@ def estimate_evaluation(plan: Plan, to_run: list[Step], site: Site) -> list[Eval
     parts = [(task, size) for task in plan.recipe.eval.tasks.values() for *_, size in second_sizes(task, dims.context)]
     for gate in [*gates[:1], *gates] if parts else []:  # The first gate may also score the model that it compares with.
         groups[SECOND_LOOKS].append((gate, [_work(task, size, gate, dims) for task, size in parts]))
-    return generating + [_estimate(name, group, site) for name, group in groups.items()]
+    return groups
 
 
-def _generation(plan: Plan, step: Step, site: Site) -> EvalEstimate | None:
+def _generation(plan: Plan, step: Step) -> _Work | None:
     """Estimate a generate stage, if the sizes of its model and of its data are known."""
     stage, prepared = Generate.model_validate(step.settings["stage"]), plan.store.manifest(step.inputs["data"])
     counts = [count_rows(source, stage.rows) or published_rows(source) for source in stage.data]
@@ -149,16 +159,37 @@ def _generation(plan: Plan, step: Step, site: Site) -> EvalEstimate | None:
     prefill = dims.flops(TokenCounts(prompts * PROMPT_TOKENS, 0, 0)) / 3
     decoding = dims.flops(TokenCounts(replies, replies, replies * stage.max_new_tokens * REPLY_SHARE / 2)) / 3
     at_peak = prefill / TRAINING_MFU + decoding / DECODING_MFU[step.settings["engine"]]
-    return _estimate(step.name, [(step, [_Work(prompts * PROMPT_TOKENS, replies, at_peak)])], site)
+    return _Work(prompts * PROMPT_TOKENS, replies, at_peak)
 
 
-def _estimate(name: str, models: list[tuple[Step, list[_Work]]], site: Site) -> EvalEstimate:
-    step, slurm = models[0][0], site.cluster
-    prompts, replies, at_peak = (sum(each) for each in zip(*(work for _, own in models for work in own), strict=True))
-    gpus = place_step(step, slurm).gpus if slurm else 0
-    devices = max(1, gpus - step.needs.judge_devices) if gpus else step.settings["resources"].get("devices", 1)
-    hours = (
-        at_peak / (devices * device_tflops(site, bool(gpus) if slurm else any(map(Path.exists, DRIVERS))) * 1e12) / 3600
-    )
-    billed = hours * gpus * slurm.node.gpu_billing if slurm and gpus else None
-    return EvalEstimate(name, len(models), round(prompts), round(replies), hours, billed)
+def _on_one_device(works: list[_Work], site: Site) -> float:
+    gpu = bool(site.cluster.node.gpus) if site.cluster else any(map(Path.exists, DRIVERS))
+    return sum(work.flops_at_peak for work in works) / (device_tflops(site, gpu) * 1e12)
+
+
+def device_seconds(plan: Plan, steps: list[Step], site: Site) -> dict[str, float]:
+    """Return how long each step's inference would take on one device, by its id, where that is known."""
+    tiny = isinstance(plan.recipe.model, TinyBase)
+    found = {step.id: 0.0 for step in steps if tiny or (step.kind == "gate" and "items" not in step.inputs)}
+    for step, works in (each for group in _groups(plan, steps).values() for each in group):
+        found[step.id] = found.get(step.id, 0) + _on_one_device(works, site)
+    return found
+
+
+def estimate_evaluation(plan: Plan, to_run: list[Step], site: Site, jobs: Sequence[Job] = ()) -> list[EvalEstimate]:
+    """Return an estimate for each group. A step that is in none of `jobs` has the devices that it asks for."""
+    parts = (part for job in jobs for part in job.segments)
+    placed = {spec.step.id: part.nodes * part.gpus for part in parts for spec in part.specs}
+    return [_estimate(name, group, site, placed) for name, group in _groups(plan, to_run).items()]
+
+
+def _estimate(name: str, models: list[tuple[Step, list[_Work]]], site: Site, placed: dict[str, int]) -> EvalEstimate:
+    slurm, billed, by_step = site.cluster, 0.0, defaultdict[str, float](float)
+    for step, works in models:
+        gpus = placed.get(step.id, place_step(step, slurm).gpus) if slurm else 0
+        devices = max(1, gpus - step.needs.judge_devices) if gpus else step.settings["resources"].get("devices", 1)
+        by_step[step.id] += (hours := _on_one_device(works, site) / devices / 3600)
+        billed += hours * gpus * slurm.node.gpu_billing if slurm else 0
+    prompts, replies, _ = (sum(each) for each in zip(*(work for _, own in models for work in own), strict=True))
+    totals = round(prompts), round(replies), sum(by_step.values()), billed or None
+    return EvalEstimate(name, len(models), *totals, dict(by_step))

@@ -14,10 +14,12 @@ from posttrain.plan.graph import Graph, SourceResolver
 from posttrain.plan.merging import MergePlan
 from posttrain.plan.preparation import DataPlan
 from posttrain.plan.training import TrainingPlan, add_sweep, decays_of
-from posttrain.recipe.schema import BASE, VALIDATION, Recipe, TinyBase
+from posttrain.recipe.layers import MAX_BYTES
+from posttrain.recipe.schema import BASE, QWEN_TEMPLATE, VALIDATION, Recipe, TinyBase
 from posttrain.recipe.stages import Stage
 from posttrain.sizing.dims import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from posttrain.utils.errors import InputError
+from posttrain.utils.files import open_text
 
 
 def _adapter_files(recipe: Recipe) -> list[Path]:
@@ -36,10 +38,23 @@ def _adapter_files(recipe: Recipe) -> list[Path]:
     return [folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS]
 
 
+def _read_template(path: Path) -> str:
+    if not path.is_file() or path.stat().st_size > MAX_BYTES:
+        raise InputError(
+            f"chat_template: {path} is no file of up to {MAX_BYTES:,} bytes. Name one, or {QWEN_TEMPLATE}."
+        )
+    try:
+        with open_text(path) as file:
+            return file.read()
+    except UnicodeError:
+        raise InputError(f"chat_template: {path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
 class RecipeGraph(Graph):
     def __init__(self, recipe: Recipe, resolver: SourceResolver, mode: dict[str, Any]) -> None:
         super().__init__(recipe, resolver, mode)
-        self.models[BASE] = self._add_base()
+        self.original = self._add_base()
+        self.models[BASE] = self._add_template(recipe.chat_template) if recipe.chat_template else self.original
         if recipe.adapter:
             self.first_adapter = self.fetch_local_model("base.fetch-adapter", _adapter_files(recipe), linked=False)
         groups = {"eval": recipe.eval.tasks, "release": recipe.eval.release, VALIDATION: recipe.eval.validation}
@@ -96,6 +111,12 @@ class RecipeGraph(Graph):
             return self.add("base.pretrain", "tiny_base", settings, settings, {})
         return self.fetch_model("base.fetch", model)
 
+    def _add_template(self, template: str) -> str:
+        if isinstance(self.recipe.model, TinyBase):
+            raise InputError("chat_template: the tiny base is pretrained with Qwen3.5's template, and takes no other.")
+        settings = {"template": None if template == QWEN_TEMPLATE else _read_template(Path(template))}
+        return self.add("base.template", "template", settings, settings, {"model": self.original})
+
     def _add_leakage_check(self) -> None:
         """Add the leakage check. No step takes it as an input, so a change to the reported tasks repeats no sweep."""
         inputs = {
@@ -142,7 +163,7 @@ class RecipeGraph(Graph):
             model = self.models[last]
             if self.recipe.quantize:
                 model = self.add("export.fold", "fold", {}, {}, self.model_inputs(model), gate=self.gates[last])
-            inputs = {"model": model, "base": self.models[BASE]} | gates
+            inputs = {"model": model, "base": self.original} | gates
             exported = self.add("export", "export", {}, {}, inputs, gate=self.gates[last])
             settings, card_inputs = card_settings(self.recipe, stages), inputs | self._card_inputs(stages)
             card_inputs["model"] = exported

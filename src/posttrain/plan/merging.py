@@ -7,7 +7,7 @@ from posttrain.merge.formats import check_compatible, checkpoint_files, format_o
 from posttrain.merge.selection import coefficients, select_checkpoints
 from posttrain.plan.graph import Graph
 from posttrain.recipe.branching import split_checkpoint
-from posttrain.recipe.merge import Merge, MergeOptions, is_external, update_range
+from posttrain.recipe.merge import Merge, MergeOptions, is_external
 from posttrain.recipe.schema import BASE
 from posttrain.utils.errors import InputError
 from posttrain.utils.files import file_fingerprint
@@ -54,9 +54,10 @@ class MergePlan:
     def _make(self, label: str, stage: Merge) -> str:
         inputs = {"base": self.graph.models[BASE]}
         parts: dict[str, list[MergeInput]] = {"sources": self._sources(stage, inputs)}
-        parts["anchor"] = [] if stage.method == "average" else [self._input(stage.anchor or BASE, inputs)]
+        count = stage.count(len(parts["sources"]))
+        parts["anchor"] = [self._input(stage.anchor or BASE, inputs)] if stage.takes_anchor(count) else []
         parts["adapter"] = [self._input(stage.adapter, inputs)] if stage.adapter else []
-        coefficients(stage, len(update_range(stage.steps)) if stage.steps else stage.last or len(parts["sources"]))
+        coefficients(stage, count)
         folders = [Path(folder) for each in parts.values() for source in each for folder in source.get("folders", [])]
         self._check(parts)
         files = {str(folder): checkpoint_files(folder) for folder in folders}

@@ -11,6 +11,8 @@ from posttrain.utils.errors import suggest
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", re.ASCII)
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+APPEND = "+"
+"""A key with this ending adds to an inherited list."""
 
 
 class UnknownKeyError(ValueError):
@@ -36,6 +38,8 @@ class Settings(BaseModel):
         if not isinstance(value, dict):
             return value
         for key in value:
+            if str(key).endswith(APPEND) and (plain := key.removesuffix(APPEND)) in cls.written_keys():
+                raise UnknownKeyError(key, f"no other layer has a list to add to. Write the whole list as `{plain}`")
             if key not in cls.written_keys():
                 raise UnknownKeyError(key, cls.unknown(key))
         return {key: item for key, item in value.items() if item is not None}
@@ -64,7 +68,7 @@ def seconds(duration: str) -> int:
     return sum(int(count) * UNITS[unit] for count, unit in re.findall(r"(\d+)(\w)", duration))
 
 
-def _duration(text: Any) -> Any:
+def validate_duration(text: Any) -> Any:
     if not (isinstance(text, str) and re.fullmatch(r"(\d{1,6}[dhms]){1,4}", text) and seconds(text)):
         raise ValueError(f"{text!r} is not a length of time such as 2d, 24h or 1h30m")
     return text
@@ -111,7 +115,7 @@ Positive = Annotated[Number, Field(gt=0)]
 Share = Annotated[Number, Field(le=1)]
 Text = Annotated[str, BeforeValidator(_as_text)]
 Name = Annotated[Text, AfterValidator(_safe_name)]
-Duration = Annotated[str, BeforeValidator(_duration)]
+Duration = Annotated[str, BeforeValidator(validate_duration)]
 Pattern = Annotated[Text, AfterValidator(_compiles)]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 RowKind = Literal["sft", "preference", "prompts", "feedback"]

@@ -18,11 +18,11 @@ from posttrain.utils.errors import InputError, suggest
 
 class EvalResources(Settings):
     devices: Annotated[Count, Field(le=64)] | None = None
-    """The number of devices, each of which holds a copy of the model. By default all of a node's GPUs are used."""
+    """The number of devices, each of which holds a copy of the model. By default all GPUs of the job are used."""
     tensor_parallel: Annotated[Count, Field(le=8)] | None = None
     """With `engine: vllm`, this many GPUs share one copy. `plan` refuses weights that take over 65% of a GPU."""
     time: Duration | None = None
-    """The time limit of an evaluation's Slurm job. By default the site sets it."""
+    """The time limit of an evaluation's Slurm job. By default it shares the job of the training beside it."""
 
 
 class Eval(Settings):
@@ -95,7 +95,7 @@ def _read_suite(name: str) -> dict[str, Any]:
     return layers.read(SUITES / f"{name}.yaml").values
 
 
-def _mapping_at(document: RawConfig, *keys: str) -> dict[str, Any]:
+def mapping_at(document: RawConfig, *keys: str) -> dict[str, Any]:
     """Return the mapping at these keys, or an empty one. The recipe has not been validated yet."""
     node: Any = document.values
     for key in keys:
@@ -104,7 +104,7 @@ def _mapping_at(document: RawConfig, *keys: str) -> dict[str, Any]:
 
 
 def suites_of(document: RawConfig) -> list[Any]:
-    return as_list(_mapping_at(document, "eval").get("suites") or [])
+    return as_list(mapping_at(document, "eval").get("suites") or [])
 
 
 def _tasks_of(names: list[Any]) -> set[Keys]:
@@ -117,39 +117,32 @@ def drop_other_suites(document: RawConfig, names: list[Any]) -> None:
     gone = [name for name in suites_of(document) if name not in names]
     dropped = _tasks_of(gone) - _tasks_of(names) if gone else set()
     for keys in dropped:
-        _remove_task(document, keys)
+        remove_task(document, keys)
     document.origins = {keys: origin for keys, origin in document.origins.items() if keys[:3] not in dropped}
     document.dropped |= dropped
 
 
-def _remove_task(document: RawConfig, keys: Keys) -> None:
+def remove_task(document: RawConfig, keys: Keys) -> None:
     top, group, task = keys
-    if task in (tasks := _mapping_at(document, top, group)):
+    if task in (tasks := mapping_at(document, top, group)):
         rest = {name: settings for name, settings in tasks.items() if name != task}
         others = {key: value for key, value in document.values[top].items() if key != group}
         document.values = document.values | {top: others | ({group: rest} if rest else {})}
 
 
-def overlay_recipe(under: RawConfig, over: RawConfig) -> None:
-    """Merge one recipe over another. The upper one's `suites` replace the lower one's."""
-    if "suites" in _mapping_at(over, "eval"):
-        drop_other_suites(under, suites_of(over))
-    under.overlay(over)
-
-
 def _is_wanted(document: RawConfig, group: str, task: str, on_request: list[str]) -> bool:
     """Return whether a suite's task is used. A null that removed an inherited change has left only its origin."""
     omitted = task in on_request or ("eval", group, task) in document.origins
-    return task in _mapping_at(document, "eval", group) or not omitted
+    return task in mapping_at(document, "eval", group) or not omitted
 
 
 def with_suites(document: RawConfig, sizes: dict[str, str] = SIZES) -> RawConfig:
     """Merge the recipe over its suites' tasks, so that it can change or remove each of them."""
     for keys in document.dropped - _tasks_of(suites_of(document)) if document.dropped else []:
-        if _mapping_at(document, *keys[:2]).get(keys[2]) is None:  # It removes a task that has gone with its suite.
-            _remove_task(document, keys)
+        if mapping_at(document, *keys[:2]).get(keys[2]) is None:  # It removes a task that has gone with its suite.
+            remove_task(document, keys)
     names, merged = suites_of(document), RawConfig()
-    _mapping_at(document, "eval").pop("suites", None)
+    mapping_at(document, "eval").pop("suites", None)
     for name in names:
         if name not in SUITE_NAMES:
             hint = suggest(str(name), SUITE_NAMES)
@@ -159,4 +152,5 @@ def with_suites(document: RawConfig, sizes: dict[str, str] = SIZES) -> RawConfig
             wanted = (task for task in suite[size] if _is_wanted(document, group, task, suite.get("on_request", [])))
             merged.overlay(RawConfig({"eval": {group: {task: suite[size][task] for task in wanted}}}))
     merged.overlay(document)
+    merged.notices = document.notices
     return merged

@@ -1,7 +1,7 @@
 """Merge YAML files by `extends` and `--set`, and remember where each key was written."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -12,7 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, ScalarEvent
 from ruamel.yaml.scalarbool import ScalarBoolean
 
-from posttrain.recipe.common import as_list
+from posttrain.recipe.common import APPEND, as_list
 from posttrain.utils.errors import InputError, suggest
 from posttrain.utils.files import expand_home, open_text
 
@@ -35,6 +35,9 @@ class RawConfig:
     origins: dict[Keys, str] = field(default_factory=dict)
     dropped: set[Keys] = field(default_factory=set)
     """These keys were removed with something that a layer replaced, so a later null for one is no mistake."""
+    removed: dict[str, "RawConfig"] = field(default_factory=dict)
+    """This maps each stage that a layer removed to the recipe as it was before that layer."""
+    notices: list[str] = field(default_factory=list)
 
     def origin(self, keys: Keys) -> str:
         """Return the file and line of a key, or of the nearest key above it."""
@@ -44,6 +47,25 @@ class RawConfig:
         self.values = _merge(self.values, other.values)
         self.origins |= other.origins
         self.dropped |= other.dropped
+        self.removed |= other.removed
+        self.append_lists()
+
+    def append_lists(self) -> None:
+        """Add the items of each `key+` to the list under `key`. Without such a list, it waits for a lower layer."""
+        self.values = self._appended(self.values, ())
+
+    def _appended(self, node: Any, keys: Keys) -> Any:
+        if isinstance(node, list):
+            return [self._appended(item, (*keys, str(place))) for place, item in enumerate(node)]
+        if not isinstance(node, dict):
+            return node
+        found = {key: self._appended(value, (*keys, key)) for key, value in node.items()}
+        for key in [key for key in found if isinstance(found[key], list) and found.get(key + APPEND) is not None]:
+            self.origins[(*keys, key)] = origin = self.origin((*keys, key + APPEND))
+            for item in as_list(found.pop(key + APPEND)):
+                self.origins[(*keys, key, str(len(found[key])))] = origin
+                found[key].append(item)
+        return found
 
     def set(self, keys: Keys, text: str, origin: str) -> None:
         self.values = assign(self.values, keys, _parse(text, origin)[0], origin)
@@ -67,8 +89,14 @@ def find(name: str, shipped: Path, beside: Path, by: Path | None = None) -> Path
     raise InputError(f"{asked}'{name}' is neither a file nor one of the shipped {shipped.name}. {suggest(name, names)}")
 
 
-def load(path: Path, shipped: Path, resolve_paths: PathResolver, overlay: Overlay = RawConfig.overlay) -> RawConfig:
-    """Return a file merged over everything that it extends."""
+def load(
+    path: Path,
+    shipped: Path,
+    resolve_paths: PathResolver,
+    overlay: Overlay = RawConfig.overlay,
+    top: RawConfig | None = None,
+) -> RawConfig:
+    """Return a file merged over everything that it extends. `top` stands for the file's content."""
     files = count(1)
 
     def visit(path: Path, seen: tuple[Path, ...]) -> RawConfig:
@@ -76,7 +104,7 @@ def load(path: Path, shipped: Path, resolve_paths: PathResolver, overlay: Overla
             raise InputError(f"{seen[0]} extends more than {MAX_FILES} files, counting each as often as it is named.")
         if path.resolve() in seen:
             raise InputError(f"{path} extends itself, through {seen[-1]}. Remove one `extends`.")
-        own, merged = read(path), RawConfig()
+        own, merged = top if top and not seen else read(path), RawConfig()
         resolve_paths(own.values, path.parent)
         for name in as_list(own.values.pop("extends", None) or []):
             overlay(merged, visit(find(str(name), shipped, path.parent, by=path.resolve()), (*seen, path.resolve())))
@@ -155,6 +183,12 @@ def _plain(node: Any, keys: Keys, origins: dict[Keys, str]) -> Any:
     return children if isinstance(node, dict) else list(children.values())
 
 
+def all_keys(node: Any, keys: Keys = ()) -> Iterator[Keys]:
+    yield keys
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else []:
+        yield from all_keys(child, (*keys, str(key)))
+
+
 def _scalar(node: Any) -> Any:
     if isinstance(node, bool | ScalarBoolean):
         return bool(node)
@@ -170,7 +204,9 @@ def _merge(under: Any, over: Any) -> Any:
         return over
     replaced = {EXCLUSIVE_KEYS[key] for key in over if key in EXCLUSIVE_KEYS and over[key] is not None}
     merged = {key: value for key, value in under.items() if key not in replaced}
-    merged |= {key: _merge(under.get(key), value) for key, value in over.items()}
+    for key, value in over.items():
+        waiting = key.endswith(APPEND) and isinstance(under.get(key), list) and value is not None
+        merged[key] = under[key] + as_list(value) if waiting else _merge(under.get(key), value)
     return {key: value for key, value in merged.items() if value is not None or under.get(key) is None}
 
 

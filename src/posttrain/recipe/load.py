@@ -11,8 +11,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from posttrain.recipe import layers
-from posttrain.recipe.common import Settings, UnknownKeyError
-from posttrain.recipe.evaluation import drop_other_suites, overlay_recipe, suites_of, with_suites
+from posttrain.recipe.common import APPEND, Settings, UnknownKeyError
+from posttrain.recipe.editing import editing, finish_editing, overlay_recipe
+from posttrain.recipe.evaluation import drop_other_suites, suites_of, with_suites
 from posttrain.recipe.generate import GENERATE, Generate
 from posttrain.recipe.layers import Keys, RawConfig
 from posttrain.recipe.paths import resolve_paths
@@ -20,7 +21,7 @@ from posttrain.recipe.rewards import Reward, Rewards
 from posttrain.recipe.schema import Recipe
 from posttrain.recipe.site import Site
 from posttrain.recipe.source import Source
-from posttrain.recipe.tools import AnyTool, SandboxTool
+from posttrain.recipe.tools import AnyTool, SandboxTool, Tool
 from posttrain.utils import shipped
 from posttrain.utils.errors import InputError, suggest
 from posttrain.utils.files import expand_home, user_name
@@ -40,11 +41,16 @@ class _OneTool(Settings):
 
 
 def load_recipe(name: str, sets: Sequence[str] = ()) -> Recipe:
-    document = with_suites(read_recipe(name, sets))
-    recipe = _validate(Recipe, document)
+    return checked_recipe(with_changes(read_layers(name), sets))[0]
+
+
+def checked_recipe(layered: RawConfig) -> tuple[Recipe, list[str]]:
+    """Return the recipe, and sentences about what the layers removed without being asked to."""
+    finish_editing(document := deepcopy(layered))
+    recipe = _validate(Recipe, document := with_suites(document))
     if not recipe.stages:
         raise InputError(f"{document.origin(('stages',))}: stages: there is none. `posttrain eval` only evaluates.")
-    return recipe
+    return recipe, document.notices
 
 
 def load_evaluation(model: str, suites: Sequence[str], full: bool, sets: Sequence[str]) -> Recipe:
@@ -77,18 +83,31 @@ def load_generation(
 
 def read_recipe(name: str, sets: Sequence[str] = ()) -> RawConfig:
     """Return a recipe's merged layers, without validation or defaults."""
-    path = layers.find(name, shipped.RECIPES, Path.cwd())
-    document = layers.load(path, shipped.RECIPES, _resolve_recipe_paths, overlay_recipe)
-    # All of --set is one layer, so that its order does not decide which tasks go with a suite.
-    drop_other_suites(document, suites_of(_with_sets(deepcopy(document), sets)))
+    finish_editing(document := with_changes(read_layers(name), sets))
+    return document
+
+
+def read_layers(source: str | dict[str, Any]) -> RawConfig:
+    """Merge a shipped recipe, a file or a file's content over what it extends."""
+    if isinstance(source, str):
+        path, top = layers.find(source, shipped.RECIPES, Path.cwd()), None
+    else:
+        path, top = Path.cwd() / "recipe", RawConfig(source, dict.fromkeys(layers.all_keys(source), "recipe"))
+    return layers.load(path, shipped.RECIPES, _resolve_recipe_paths, overlay_recipe, top)
+
+
+def with_changes(lower: RawConfig, sets: Sequence[str]) -> RawConfig:
+    """Return a copy with one more layer. All of `--set` is one, so its order does not decide a suite's tasks."""
+    drop_other_suites(document := deepcopy(lower), suites_of(_with_sets(deepcopy(lower), sets)))
     return _with_sets(document, sets)
 
 
 def _with_sets(document: RawConfig, sets: Sequence[str]) -> RawConfig:
-    for keys, value, origin in _assignments(sets):
-        if keys[0] != "site":
+    with editing(document):
+        for keys, value, origin in (each for each in _assignments(sets) if each[0][0] != "site"):
             document.set(_recipe_keys(keys, document, origin), value, origin)
             _resolve_recipe_paths(document.values, Path.cwd())
+            document.append_lists()
     return document
 
 
@@ -109,6 +128,7 @@ def load_site(name: str, sets: Sequence[str] = (), options: Mapping[str, str | N
                 raise InputError(f"{origin}: name one of the site's keys, as in site.container=always, or use --site.")
             document.set(keys[1:], value, origin)
             _resolve_site_paths(document.values, Path.cwd())
+            document.append_lists()
     for key, given in options.items():
         if given is not None:
             document.values[key], document.origins[(key,)] = given, f"--{key}"
@@ -138,7 +158,7 @@ def _assignments(sets: Sequence[str]) -> Iterator[tuple[Keys, str, str]]:
 def _recipe_keys(keys: Keys, document: RawConfig, origin: str) -> Keys:
     """Expand a short key: `sft.steps` stands for `stages.sft.steps`."""
     stages = written if isinstance(written := document.values.get("stages"), dict) else {}
-    if keys[0] in Recipe.written_keys():
+    if keys[0] in (*Recipe.written_keys(), f"compare{APPEND}"):
         return keys
     if keys[0] in stages:
         return ("stages", *keys)
@@ -158,13 +178,17 @@ def load_rewards(written: Sequence[str]) -> list[Reward]:
     return _validate(_RewardList, document).rewards
 
 
-def load_sandbox(written: str) -> SandboxTool:
+def load_tool(written: str) -> Tool:
     """Validate `--tool`, which is written as in a recipe's list."""
     document = RawConfig({"tool": written}, {(): "--tool"})
     if written.lstrip().startswith("{"):
         document.set(("tool",), written, "--tool")
     resolve_paths(document.values, Path.cwd(), _OneTool)
-    if not isinstance(tool := _validate(_OneTool, document).tool, SandboxTool):
+    return _validate(_OneTool, document).tool
+
+
+def load_sandbox(written: str) -> SandboxTool:
+    if not isinstance(tool := load_tool(written), SandboxTool):
         raise InputError("--tool: only the tasks of a `sandbox` have solutions to check.")
     return tool
 

@@ -6,12 +6,23 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from posttrain.recipe.common import Count, Duration, OneOrMany, Settings, Text, as_list, validate_model_name
+from posttrain.recipe.common import (
+    Count,
+    Duration,
+    OneOrMany,
+    Settings,
+    Share,
+    Text,
+    Whole,
+    as_list,
+    validate_model_name,
+)
 from posttrain.recipe.paths import FilePath, PathMark, Shorthand
 from posttrain.recipe.stages import BaseStage
 from posttrain.utils.errors import suggest
 
 CURVES = ("uniform", "linear", "cosine", "1-sqrt")
+SPARSE = ("ties", "dare_ties")
 MAX_CHECKPOINTS = 1000
 
 
@@ -42,13 +53,19 @@ class MergeOptions(Settings):
     """The number of checkpoints to merge, counted back from the newest."""
     every: Count | None = None
     """With `last`, the number of updates between the selected checkpoints."""
-    method: Literal["average", "interpolate", "task_arithmetic"] = "average"
-    """`average` takes the weighted mean. `interpolate` moves from the anchor towards that mean. `task_arithmetic` adds
-    each model's difference from the anchor."""
+    method: Literal["average", "interpolate", "slerp", "task_arithmetic", "ties", "dare_ties"] = "average"
+    """`average` takes the weighted mean. `interpolate` moves from the anchor towards that mean, and `slerp` along an
+    arc to one model. `task_arithmetic` adds each model's difference from the anchor. `ties` and `dare_ties` first
+    thin out those differences and resolve their signs."""
     weights: Annotated[str | list[float], BeforeValidator(_curve_or_numbers)] = "uniform"
     """The checkpoints' weights: a number for each, or the curve `uniform`, `linear`, `cosine` or `1-sqrt`."""
     scale: float | None = None
-    """This sets how far the result moves from the anchor. The default is 0.5, and 1 for task arithmetic."""
+    """This sets how far the result moves from the anchor. The default is 0.5 for `interpolate` and `slerp`, and
+    otherwise 1."""
+    density: Annotated[Share, Field(gt=0)] | None = None
+    """The share of each difference that `ties` and `dare_ties` keep. The default is 0.5."""
+    seed: Whole | None = None
+    """The seed with which `dare_ties` draws what it keeps. The default is 0."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -59,13 +76,27 @@ class MergeOptions(Settings):
         if self.every and not self.last:
             raise ValueError("every goes with last")
         if self.scale is not None and self.method == "average":
-            raise ValueError("scale is for the methods interpolate and task_arithmetic")
+            raise ValueError("scale is for every method but average")
+        if self.density is not None and self.method not in SPARSE:
+            raise ValueError("density is for the methods ties and dare_ties")
+        if self.seed is not None and self.method != "dare_ties":
+            raise ValueError("seed is for the method dare_ties")
+        if self.method == "slerp" and self.weights != "uniform":
+            raise ValueError("slerp takes no weights. `scale` says how far it goes")
         return self
 
     @property
     def by_step(self) -> bool:
         """Return whether the inputs are selected by update from a run's checkpoints."""
         return bool(self.steps or self.last)
+
+    def takes_anchor(self, count: int) -> bool:
+        """Return whether a merge of so many checkpoints needs an anchor. `slerp` goes from the first of two."""
+        return self.method != "average" and (self.method, count) != ("slerp", 2)
+
+    def count(self, named: int) -> int:
+        """Return the number of checkpoints that are merged, given how many models are named."""
+        return len(update_range(self.steps)) if self.steps else self.last or named
 
 
 def is_external(model: str) -> bool:
@@ -120,7 +151,7 @@ class Merge(BaseStage, MergeOptions):
     """The models to merge: stages, `STAGE@N`, `base`, folders such as `./other`, or Hub ids. With `steps` or `last`,
     give one stage or the folders of one run's checkpoints. By default it is the previous stage."""
     anchor: ModelName | None = None
-    """The model that interpolation and task arithmetic start from, written as in `of`. By default it is the base."""
+    """The model that every method but `average` starts from, written as in `of`. By default it is the base."""
     adapter: FilePath | None = None
     """The folder of a LoRA adapter to merge into the result."""
     convert: ConvertCommand | None = None
@@ -132,7 +163,11 @@ class Merge(BaseStage, MergeOptions):
     @model_validator(mode="after")
     def _check_models(self) -> Self:
         if self.anchor and self.method == "average":
-            raise ValueError("anchor is for the methods interpolate and task_arithmetic")
+            raise ValueError("anchor is for every method but average")
+        if self.anchor and not self.takes_anchor(self.count(len(self.of or []))):
+            raise ValueError("slerp goes between two models, so give one under `of`, or two and no anchor")
+        if self.convert and self.method in ("slerp", *SPARSE):
+            raise ValueError(f"{self.method} works on one layer at a time, and Megatron stacks them. Convert first")
         trees = all(model.startswith("/") for model in self.of or [])
         if self.by_step and self.of and not trees and (len(self.of) > 1 or is_external(self.of[0])):
             raise ValueError("with steps or last, `of` is one stage, or folders that hold one run's checkpoints")

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import AfterValidator
 
-from posttrain.recipe.common import ByKind, Settings, validate_model_name
+from posttrain.recipe.common import APPEND, ByKind, Settings, validate_model_name
 from posttrain.utils.files import expand_home
 
 
@@ -62,7 +62,8 @@ def map_paths(value: Any, annotation: Any, change: Change, beside: dict[str, Any
         return value | {
             key: _map_marked(value[key], field.annotation, field.metadata, change, value)
             for name, field in annotation.model_fields.items()
-            if value.get(key := field.alias or name) is not None
+            for key in (field.alias or name, (field.alias or name) + APPEND)
+            if value.get(key) is not None
         }
     return value
 

@@ -12,7 +12,7 @@ from posttrain.recipe.common import Name, Settings, Text, Whole, by_kind, valida
 from posttrain.recipe.evaluation import Eval, Gates
 from posttrain.recipe.generate import GENERATE, Generate
 from posttrain.recipe.merge import Merge, is_external
-from posttrain.recipe.paths import FilePath, ModelPath
+from posttrain.recipe.paths import FilePath, ModelPath, PathMark
 from posttrain.recipe.rewards import Judge
 from posttrain.recipe.stages import CONTINUED, STAGE_KINDS, BaseStage, DataStage, Stage
 from posttrain.recipe.tasks import FIRST, Task
@@ -29,6 +29,7 @@ class Export(Settings):
 
 
 BASE, VALIDATION = "base", "validation"
+QWEN_TEMPLATE = "qwen3.5"
 # No stage may have these names, which are folders of a run, targets of --until or first words of --set.
 RESERVED = (
     *(BASE, "fetch", "jobs", "export", "eval", "release", "gates"),
@@ -85,6 +86,8 @@ class Recipe(Settings):
     """The name of the run's folder. By default it is the file's stem. It is never inherited."""
     model: ModelPath | TinyBase
     """The base model: a Hub id, `id@revision`, a folder, or `{generated: tiny}`."""
+    chat_template: Annotated[str, PathMark("file", lambda text, settings: text != QWEN_TEMPLATE)] | None = None
+    """`qwen3.5` or a Jinja file replaces the base's chat template in every step and in the export."""
     quantize: Literal["nf4"] | None = None
     """`nf4` loads the base in four bits in every step. The stages then train one LoRA adapter."""
     adapter: FilePath | None = None

@@ -117,6 +117,9 @@ class Source(Settings):
     """`false` removes the reasoning from the replies, which then train with thinking off."""
     prefixes: FilePath | None = None
     """The folder that holds the files of embedding vectors that rows name in `prefix`."""
+    inject: Literal["embeddings", "residual"] | None = None
+    """How the model reads `prefixes`. By default they are `embeddings` before the prompt. With `residual`, their
+    directions are added to placeholders in the prompt, after layer 1."""
     held_out: FilePath | list[Text] | None = None
     """Rows whose `id` is listed here are never used to train or validate, nor are the stage's other rows with the same
     prompt. Give a list, or a file with one id on each line."""
@@ -142,6 +145,8 @@ class Source(Settings):
             raise ValueError("file is a path within the data set")
         if self.weight and self.token_share:
             raise ValueError("give weight or token_share, not both")
+        if self.inject and not self.prefixes:
+            raise ValueError("inject says how `prefixes` are read, and there are none")
         if self.lengths and not self.documents:
             raise ValueError("lengths are those of the examples that are made from `documents`")
         row_keys = {"where", "columns", "held_out", "every", "split", "prefixes"}
@@ -165,7 +170,7 @@ class Source(Settings):
 def _all_weights_or_none(sources: list[Source]) -> list[Source]:
     shares = [source.token_share for source in sources if source.token_share]
     if len({source.weight is None for source in sources if not source.token_share}) > 1:
-        raise ValueError("give every source a weight, or none (then each row counts once)")
+        raise ValueError("give every source a weight, also one that `data+` adds, or none (then each row counts once)")
     if len(shares) == len(sources) or sum(shares) >= 1:
         raise ValueError("the token shares must leave some of the tokens to a source that has no token_share")
     return sources

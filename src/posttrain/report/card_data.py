@@ -114,7 +114,7 @@ class CardData:
                 "folded into the base's NF4 values, so they are the scored model. Quantising them again changes it."
             )
         if self.prefixes:
-            found.append("It was trained with vectors placed before the prompts, which a server must be given too.")
+            found.append("It was trained with vectors beside its prompts, which a server must be given too.")
         if self.chat_fault:
             found.append(f"This is no chat model: {self.chat_fault}.")
         for stage in self.stages:

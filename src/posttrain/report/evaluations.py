@@ -1,7 +1,7 @@
 """This module finds a run's models and their evaluations, and checks that two evaluations can be compared."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from posttrain.recipe.schema import BASE
 from posttrain.recipe.stages import STAGE_KINDS
-from posttrain.recipe.tasks import Task, read_task
+from posttrain.recipe.tasks import Task, read_task, task_of
 from posttrain.report.intervals import independent_scores
 from posttrain.store.checkpoints import kept_model, kept_models
 from posttrain.store.results import Store
@@ -54,6 +54,17 @@ class Evaluation:
             return dict(record["scores"])
         except (ValueError, KeyError):
             raise InputError(f"{path} is damaged. Restore it, or remove it and evaluate that model again.") from None
+
+    def replies(self) -> Iterator[dict[str, Any]]:
+        """Yield each item's result with its question. A task that only scores choices or text has no `reply`."""
+        prepared = read_json(self.store.folder(self.input("items").id) / "items.json")
+        for name, score in self.scores.items():
+            items = prepared[name]["items"] if self.tasks[task_of(name)].items_hold_prompts else []
+            for place, result in enumerate(score["items"]):
+                item = result if "question" in result or not items else items[place]
+                prompt = item["prompt"][-1]["content"] if item.get("prompt") else item.get("question")
+                asked = {"task": name, "prompt": prompt, "answer": item.get("answer", item.get("answers"))}
+                yield asked | {"reply": None} | result
 
     def fetches(self, task: str, *places: str) -> list[str]:
         """Return the steps that fetch a task's files of these kinds. Their ids stand for what the files hold."""

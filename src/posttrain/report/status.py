@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from posttrain.recipe.branching import DIVERGED
@@ -208,3 +209,21 @@ def _state(run: Run, states: set[str], gates: dict[str, Any]) -> str:
         return "stopped by a gate"
     stopped = next((state for state in ("failed", "queued", "cancelled") if state in states), "unfinished")
     return "done" if states == {"done"} else stopped
+
+
+def outcome_lines(status: dict[str, Any], compared: bool) -> list[str]:
+    """Say where the model is. Of several that are compared, the last one made is no choice."""
+    if status["smoke"]:
+        return [f"The smoke run is {status['state']}. Its scores and models mean nothing."]
+    lines = ["Made in dev mode, so no image holds its code."] if status["dev"] else []
+    if status["model"] and (not compared or Path(status["model"]).parent.name == "export"):
+        rejected = any(gate["verdict"] == "fail" for gate in status["gates"].values())
+        lines.append(f"Model{', which failed its gate' if rejected else ''}: {status['model']}")
+    return lines
+
+
+def override_lines(status: dict[str, Any]) -> list[str]:
+    return [
+        f"{entry['user']} overrode a gate after {entry['stage']} at {entry['time']}: {entry['reason']}"
+        for entry in status["overrides"]
+    ]

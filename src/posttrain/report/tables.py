@@ -3,6 +3,7 @@
 from typing import Any
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
 from posttrain.store.jobs import Job
@@ -18,6 +19,13 @@ def table(headers: list[str], rows: list[list[str]], caption: str | None = None,
     return made
 
 
+def as_text(*tables: Table, width: int = 160) -> str:
+    console = Console(width=width, markup=False, highlight=False, emoji=False, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(*tables)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
 def _cell(score: dict[str, Any] | None, ungated: bool) -> str:
     if score is None:
         return ""
@@ -29,7 +37,11 @@ def _cell(score: dict[str, Any] | None, ungated: bool) -> str:
 
 
 def scores_table(status: dict[str, Any]) -> Table:
-    """Return a row for each score and a column for each stage, with the gates' verdicts last."""
+    return table(*score_rows(status), numbers=True)
+
+
+def score_rows(status: dict[str, Any]) -> tuple[list[str], list[list[str]], str]:
+    """Return a header for each stage, a row for each score with the gates' verdicts last, and a caption."""
     stages = status["scores"]
     counts = {name: score["items"] for scores in stages.values() for name, score in scores.items()}
     ungated = {(stage, name) for stage, gate in status["gates"].items() for name in ungated_scores(gate["checks"])}
@@ -40,7 +52,7 @@ def scores_table(status: dict[str, Any]) -> Table:
     if status["gates"]:
         rows.append(["gate", "", *(status["gates"].get(stage, {}).get("verdict", "") for stage in stages)])
     caption = f"* prompted as plain text; {'^ not gated; ' * bool(ungated)}cut: replies that reached their limit"
-    return table(["score (%)", "items", *stages], rows, caption, numbers=True)
+    return ["score (%)", "items", *stages], rows, caption
 
 
 def retrieval_table(status: dict[str, Any]) -> Table | None:
@@ -84,14 +96,14 @@ def planned_jobs_table(jobs: list[Job]) -> Table:
     return table(["job", "partition", "nodes", "GPUs a node", "time limit", "GPU-hours an hour"], rows)
 
 
-def _figure(value: float | None) -> str:
+def figure(value: float | None) -> str:
     return "?" if value is None else f"{value:,.0f}" if value >= 10 or value == int(value) else f"{value:.2g}"
 
 
 def evaluation_table(estimates: list[dict[str, Any]]) -> Table:
     headings = {"models": "models", "prompt_tokens": "prompt tokens", "reply_tokens": "reply tokens", "hours": "hours"}
     headings |= {"gpu_hours": "GPU-hours"} if any(each["gpu_hours"] for each in estimates) else {}
-    rows = [[each["name"], *(_figure(each[key]) for key in headings)] for each in estimates]
+    rows = [[each["name"], *(figure(each[key]) for key in headings)] for each in estimates]
     return table(["evaluation", *headings.values()], rows, "From assumed speeds and lengths", numbers=True)
 
 
@@ -104,5 +116,5 @@ def estimates_table(estimates: list[dict[str, Any]]) -> Table:
         "seconds_per_step": "s an update",
         "hours": "hours",
     } | ({"gpu_hours": "GPU-hours"} if any(each["gpu_hours"] for each in estimates) else {})
-    rows = [[each["stage"], *(_figure(each[key]) for key in headings), each["basis"]] for each in estimates]
+    rows = [[each["stage"], *(figure(each[key]) for key in headings), each["basis"]] for each in estimates]
     return table(["estimate", *headings.values(), "time from"], rows)

@@ -94,9 +94,14 @@ class LoadOptions:
 PLAIN_LOAD = LoadOptions()
 
 
-def prefix_id(index: int) -> int:
+RESIDUAL_IDS = 2**30
+"""The ids of prefixes that are added to the residual stream lie this far below those of embeddings."""
+RESIDUAL_LAYER = 1
+
+
+def prefix_id(index: int, residual: bool = False) -> int:
     """Return the token id of every vector in a prefix file. Equal prefixes thus pack as equal tokens do."""
-    return -1 - index
+    return -1 - index - residual * RESIDUAL_IDS
 
 
 # In these architectures, only attention and the gated delta layer look back along a row. Each is tested.

@@ -45,7 +45,7 @@ def fetch_data(context: Context) -> Result:
     if "files" in settings:
         for index, ((name, sha256), path) in enumerate(zip(settings["files"].items(), settings["copies"], strict=True)):
             context.progress(index, len(settings["files"]), name)
-            _copy_checked(path, sha256, context.out / _part(index, name))
+            _copy_checked(path, sha256, context.out / part_name(index, name))
         write_json(context.out / NAMES, list(settings["files"]))
         return {"files": list(settings["files"])}
     if "harbor" in settings:
@@ -70,7 +70,7 @@ def fetch_data(context: Context) -> Result:
         context.progress(done, len(names), name)
         _download(settings["hub"], name, settings["revision"], context.work.scratch, "dataset")
     for index, name in enumerate(names):
-        link_or_copy(context.work.scratch / name, context.out / _part(index, name))
+        link_or_copy(context.work.scratch / name, context.out / part_name(index, name))
     write_json(context.out / NAMES, names)
     return {"files": names, "licenses": _licences(context, settings["hub"], settings["revision"])}
 
@@ -84,7 +84,7 @@ def _licences(context: Context, hub: str, revision: str) -> list[str]:
     return licences.declared(card and card.to_dict())
 
 
-def _part(index: int, name: str) -> str:
+def part_name(index: int, name: str) -> str:
     return f"part-{index:05}{full_suffix(name)}"
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from posttrain.chat.render import Renderer
+from posttrain.chat.render import OTHER_TEMPLATE, Renderer
 from posttrain.data.decontamination import QUESTIONS
 from posttrain.data.prefixes import PrefixIndex
 from posttrain.evaluate.engine import EvalEngine, Item, Prompter
@@ -53,7 +53,9 @@ def built_items(context: Context) -> Iterator[tuple[Evaluator[Any], dict[str, An
     for name, settings in context.settings["tasks"].items():
         asked = read_task(settings).thinking
         if asked and not prompter.renderer.can_think:
-            raise InputError(f"The task {name} asks for thinking, and the model's chat template has no such mode.")
+            raise InputError(
+                f"The task {name} asks for thinking, and the model's chat template has no such mode. {OTHER_TEMPLATE}"
+            )
         for ending, thinking in thinking_modes(asked).items():
             task = read_task(own := settings | {"thinking": thinking})
             task.check_context(name, prompter.context)

@@ -40,7 +40,9 @@ def _show_progress(done: int, total: int, unit: str) -> None:
 
 
 def _lines(summary: dict[str, Any], picks: list[Selected], anchor: str | None, out: str) -> list[str]:
-    lines = [f"{summary['anchor_factor']:8.4f}  {anchor} (the anchor)"] if anchor else []
+    lines = [summary["settings"]] if "settings" in summary else []
+    factor = "" if lines else f"{summary['anchor_factor']:.4f}"
+    lines += [f"{factor:>8}  {anchor} (the anchor)"] if anchor else []
     for factor, pick in zip(summary["factors"], picks, strict=True):
         lines += [f"{factor:8.4f}  {pick.copies[0]}", *(f"{'':8}  bit-identical: {copy}" for copy in pick.copies[1:])]
     lines += [f"{note}: {summary[key]:,}" for key, note in NOTES.items() if summary[key]]

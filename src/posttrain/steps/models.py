@@ -6,14 +6,18 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 
 from posttrain.distributed.mesh import all_gather, device, mesh
 from posttrain.distributed.visible import visible_devices
-from posttrain.inference.engine import EnginePool, InferenceEngine, open_engine
+from posttrain.inference.engine import EnginePool, InferenceEngine, gpu_groups, open_engine
 from posttrain.inference.judge_server import serve_judge
+from posttrain.inference.remote import EngineListener, run_engines
+from posttrain.inference.rollout import Tick
 from posttrain.model.experts import moe_blocks
 from posttrain.model.forward import ModelRunner
 from posttrain.model.kernels.hooks import PORTABLE, why_not_packed
@@ -35,6 +39,7 @@ from posttrain.sizing.memory import CPU_BUDGET, GIB, Devices
 from posttrain.steps.scoring import open_scorer
 from posttrain.utils.errors import InputError
 from posttrain.worker.context import Context, Result
+from posttrain.worker.nodes import NodeWatch, helper_on_other_nodes
 
 _NEEDS_VLLM = "needs vLLM, which this image or install lacks. The ROCm flavours of the vllm image have it."
 
@@ -140,8 +145,22 @@ def _devices(context: Context, width: int) -> list[str | None]:
     free = gpus - (spec.step.needs.judge_devices if spec else 0)
     if free < (asked or width):
         raise InputError(f"Evaluation needs {asked or width} GPUs beside those of its judges, and has {max(0, free)}.")
-    names = visible_devices(os.environ, gpus)[: asked or free]
-    return [",".join(names[start : start + width]) for start in range(0, len(names) - width + 1, width)]
+    return gpu_groups(asked or free, width)
+
+
+@contextmanager
+def _remote_engines(
+    context: Context,
+    width: int,
+) -> Iterator[tuple[list[Connection], Tick]]:
+    """Yield the connections to engines on all GPUs of the step's other nodes, and a check that those are alive."""
+    if not (context.spec and (allocation := context.spec.allocation) and allocation.nodes > 1):
+        yield [], lambda: None
+        return
+    gpus = min(allocation.gpus, torch.cuda.device_count())
+    listener, watch = EngineListener(Path(allocation.meeting) / f"key-{uuid4().hex}"), NodeWatch(context.spec)
+    with helper_on_other_nodes(context.spec, run_engines, **listener.address, gpus=gpus, width=width):
+        yield listener.accept((allocation.nodes - 1) * max(1, gpus // width), watch.check), watch.check
 
 
 @contextmanager
@@ -151,13 +170,16 @@ def open_inference(
     """Yield the step's model on all its devices, and how it runs. With `to_train`, an untrainable one is refused."""
     folder, width = context.model, context.settings["resources"].get("tensor_parallel", 1)
     engine, tokens = engine or context.settings["engine"], context.settings["batch_tokens"]
-    devices = _devices(context, width)
-    tick, how = partial(context.progress, 0, None, "loading"), {"engine": engine, "devices": len(devices)}
+    devices, tick = _devices(context, width), partial(context.progress, 0, None, "loading")
     if engine == "vllm" and to_train and width == 1:
         with closing(EnginePool(devices[:1])) as trial:
             trial.open(folder, "transformers", tokens, seed, tick)
     # A process of its own gives the GPU's memory back when it ends, which a step's next model or engine needs.
-    with closing(EnginePool([] if devices == [None] and engine != "vllm" else devices)) as pool:
+    in_process = devices == [None] and engine != "vllm"
+    with (
+        _remote_engines(context, width) as (remote, watch),
+        closing(EnginePool([] if in_process and not remote else devices, remote, watch)) as pool,
+    ):
         if pool.workers:
             inference: InferenceEngine = pool
             kernels, warnings = pool.open(folder, engine, tokens, seed, tick, context.loading, width)
@@ -165,7 +187,7 @@ def open_inference(
             inference, kernels, warnings = open_engine(folder, engine, tokens, seed, context.loading)
         for warning in warnings:
             context.warn(warning)
-        yield inference, how | {"kernels": kernels}
+        yield inference, {"engine": engine, "devices": len(devices) + len(remote), "kernels": kernels}
 
 
 def choose_engine(stage: Stage) -> str:

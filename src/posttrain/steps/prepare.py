@@ -136,7 +136,7 @@ class Converter:
         self.prefixes = PrefixIndex(context.loading.prefixes, context.model)
 
     def __call__(self, source: Source, row: Row, columns: Columns) -> Converted:
-        prefix = prefix_ids(self.prefixes.of(columns, source))
+        prefix = prefix_ids(self.prefixes.of(columns, source), self.renderer)
         if (limit := self.limit - len(prefix)) < 1:
             raise RowError(TOO_LONG)
         if isinstance(self.stage, Generate) and self.stage.write == "prompts":
@@ -155,8 +155,8 @@ class Converter:
         if reason := self.decontaminator.overlap(row, prefix_path(columns, source)):
             raise RowError(reason)
         return Converted(
-            with_prefix(stretch_to(example, limit) if self.smoke else example, prefix).compact(),
-            fingerprint([row, prefix[0]] if prefix else [row, example.teacher] if example.teacher else row),
+            with_prefix(stretch_to(example, limit) if self.smoke else example, prefix, self.renderer).compact(),
+            fingerprint([row, min(prefix)] if prefix else [row, example.teacher] if example.teacher else row),
             # SFT learns every turn, so there a conversation and its continuation belong together.
             prompt_key(row, first_only="prompt" not in row),
             stated_language(columns) or language_of(row) or "unknown",

@@ -11,7 +11,7 @@ from typing import Any
 from posttrain.chat.render import Renderer, TokenSequence
 from posttrain.data.examples import Example, Prepared, stretch_to, write_examples, write_split
 from posttrain.inference.engine import InferenceEngine
-from posttrain.inference.rollout import Sampling, Tick
+from posttrain.inference.rollout import Sampling, Seeds, Tick
 from posttrain.recipe.stages.sampling import SamplingStage
 from posttrain.rewards.base import Group
 from posttrain.rewards.scorer import Scorer, Verdict
@@ -63,10 +63,12 @@ def checked_verdicts(scorer: Scorer, groups: list[Group]) -> list[list[Verdict]]
 
 
 def _pairs(
-    context: Context, stage: SamplingStage, batch: list[Example], engine: InferenceEngine, scorer: Scorer, tick: Tick
+    context: Context, batch: list[Example], seeds: Seeds, engine: InferenceEngine, scorer: Scorer, tick: Tick
 ) -> Iterator[dict[str, Any] | str]:
-    renderer, prompts = Renderer(context.model), [question.sequences[0].ids for question in batch]
-    sampling = Sampling(renderer.stop_ids, stage.max_new_tokens, stage.temperature)
+    stage, renderer = context.stage, Renderer(context.model)
+    assert isinstance(stage, SamplingStage)
+    prompts = [question.sequences[0].ids for question in batch]
+    sampling = Sampling(renderer.stop_ids, stage.max_new_tokens, stage.temperature, seeds=seeds)
     sampled, groups = sample_groups(engine, renderer, batch, stage.group_size, sampling, tick)
     scored = checked_verdicts(scorer, groups)
     for prompt, own, group, verdicts in zip(prompts, sampled, groups, scored, strict=True):
@@ -89,8 +91,7 @@ def sample_pairs(context: Context) -> Result:
     size = math.ceil(len(order) / math.ceil(len(order) / PROMPTS_PER_SAVE))
     parts = {start: context.work.scratch / f"from-{start}.json" for start in range(0, len(order), size)}
     left = [start for start, path in parts.items() if not path.exists()]
-    # A resumed step must not draw the first part's random numbers again.
-    seed = (context.settings["seed"] * 1_000_003 + min(left, default=0)) % 2**31
+    seed, replies = context.settings["seed"] % 2**31, stage.group_size
     with scorer_with_judges(context, stage.graders) as scorer:
         scorer.connect(partial(context.progress, 0, len(order), "scoring"))
         with open_inference(context, seed) as (engine, how):
@@ -99,7 +100,10 @@ def sample_pairs(context: Context) -> Result:
                     raise PausedError(f"{start} prompts are answered, and the next job goes on from there.")
                 questions = [data[example] for example in order[start : start + size]]
                 tick = partial(context.progress, start, len(order), "prompts")
-                write_json(parts[start], list(_pairs(context, stage, questions, engine, scorer, tick)))
+                # The pairs then depend neither on a requeue nor on the size of the job that the step has joined.
+                places = range(start * replies, (start + len(questions)) * replies)
+                seeds = Seeds(seed, tuple(places), (len(order) * replies,))
+                write_json(parts[start], list(_pairs(context, questions, seeds, engine, scorer, tick)))
     if scorer.failures:
         context.warn(f"{scorer.failures.total()} replies got no verdict: {scorer.reasons()}.")
     return how | _publish(context, stage, list(parts.values()), len(data.train))

@@ -11,6 +11,18 @@ from typing import IO, Any
 from posttrain.utils.errors import InputError
 from posttrain.utils.files import read_json, retry_io, write_json
 
+POLL_SECONDS = 5
+"""A process that waits asks the shared file system this often, since all users share its metadata servers."""
+
+
+def polls() -> Iterator[None]:
+    """Yield at once, and then after pauses that double up to `POLL_SECONDS`, so that a short wait stays short."""
+    pause = 0.25
+    while True:
+        yield
+        time.sleep(pause)
+        pause = min(POLL_SECONDS, 2 * pause)
+
 
 @retry_io
 def _acquire(file: IO[str], mode: int) -> bool:
@@ -33,10 +45,11 @@ def hold(path: Path, busy: str | None = None) -> Iterator[None]:
     # `is_held` takes the lock for an instant, so one refusal proves nothing.
     deadline = time.monotonic() + 1
     with _open(path) as file:
-        while not _acquire(file, fcntl.LOCK_EX):
+        for _ in polls():
+            if _acquire(file, fcntl.LOCK_EX):
+                break
             if busy and time.monotonic() > deadline:
                 raise InputError(busy)
-            time.sleep(0.1)
         yield
 
 

@@ -67,6 +67,8 @@ _TRAINED = _MODEL | _links("metrics.jsonl", "rollouts.jsonl", "checkpoints")
 # These names are part of every key and of every stored folder's name, so they can never change.
 STEP_KINDS: dict[str, StepKind] = {
     "fetch_model": StepKind("posttrain.steps.download:fetch_model", network=True, disk="download", links=_MODEL),
+    # It needs no network, but the checks before the queue need its result.
+    "template": StepKind("posttrain.steps.template:replace_template", network=True, links=_MODEL),
     "fetch_data": StepKind("posttrain.steps.download:fetch_data", network=True, disk="download"),
     "fetch_task": StepKind("posttrain.steps.eval:fetch_task", revision=2, image="eval", network=True, disk="download"),
     "fetch_images": StepKind("posttrain.steps.sandboxes:fetch_images", network=True, adopts=False),
@@ -145,7 +147,7 @@ STEP_KINDS: dict[str, StepKind] = {
         revision=2,
         correction="gates missed losses of a few points",
         image="eval",
-        gpus="replicated",  # A second look runs models. On Slurm, the gate shares the job of its stage's evaluation.
+        gpus="replicated",  # A second look runs models.
         reports_warnings=False,
         reads="no weights",
         links=_links("gate.json", "second_look.json"),

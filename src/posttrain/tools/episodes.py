@@ -17,7 +17,7 @@ from posttrain.chat.render import Renderer, TokenSequence
 from posttrain.data.normalise import Row
 from posttrain.inference.rollout import Rollout, Sampling, Tick
 from posttrain.redaction.secrets import redact
-from posttrain.tools.session import Session, SessionError, ToolResult, error_result
+from posttrain.tools.session import Session, SessionError, ToolResult
 from posttrain.tools.toolbox import Toolbox
 from posttrain.tools.turns import Sampler, TurnQueue
 from posttrain.utils.errors import RowError
@@ -202,18 +202,10 @@ class _Player:
         before = len(self.results)
         with self._spending("tool"):
             for call in calls:
-                self.results.append(result := self._call(call))
+                self.results.append(result := self.runner.toolbox.call(call, self.row, self.sessions))
                 if result.done:
                     break
         return self.results[before:]
-
-    def _call(self, call: ToolCall | str) -> ToolResult:
-        """Whatever the model got wrong becomes the result, for it to read."""
-        if isinstance(call, str):  # The call could not be parsed, and this says why.
-            return error_result(call)
-        if call["name"] not in (names := [schema["name"] for schema in self.row["tools"]]):
-            return error_result(f"there is no tool '{call['name'][:60]}'. There are: {', '.join(names)}.")
-        return self.sessions[self.runner.toolbox.owners[call["name"]]].call(call["name"], call["arguments"])
 
     def _finish(self, reply: Reply) -> Episode:
         earned, providers = None, self.runner.toolbox.providers

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from posttrain.chat.parsing import ToolCall
 from posttrain.data.normalise import Row
 from posttrain.data.row_filter import matches_where
 from posttrain.recipe.tools import McpTool, OpenEnvTool, SandboxTool, Tool
 from posttrain.store.sandboxes import TASK_IMAGES
 from posttrain.tools.functions import FunctionProvider
-from posttrain.tools.session import Provider, Session
+from posttrain.tools.session import Provider, Session, ToolResult, error_result
 from posttrain.utils.errors import InputError, RowError
 from posttrain.utils.files import read_json
 
@@ -75,6 +76,14 @@ class Toolbox:
 
     def open(self, row: Row, starts: dict[int, Any]) -> dict[int, Session]:
         return {index: self.providers[index].open(row, start) for index, start in starts.items()}
+
+    def call(self, call: ToolCall | str, row: Row, sessions: dict[int, Session]) -> ToolResult:
+        """Whatever the model got wrong becomes the result, for it to read."""
+        if isinstance(call, str):  # The call could not be parsed, and this says why.
+            return error_result(call)
+        if call["name"] not in (names := [schema["name"] for schema in row["tools"]]):
+            return error_result(f"there is no tool '{call['name'][:60]}'. There are: {', '.join(names)}.")
+        return sessions[self.owners[call["name"]]].call(call["name"], call["arguments"])
 
     def _offered(self, row: Row) -> dict[int, Provider]:
         indices = sorted({self.owners[schema["name"]] for schema in row.get("tools", [])})

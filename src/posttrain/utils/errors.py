@@ -6,6 +6,7 @@ import signal
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 from posttrain.redaction.secrets import redact, without_logins
 
@@ -55,6 +56,8 @@ class GateError(PosttrainError):
     """A gate stopped the run."""
 
     status = 3
+    folder: Path | None = None
+    """This is the folder of the run."""
 
 
 class PausedError(PosttrainError):

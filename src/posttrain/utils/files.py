@@ -132,6 +132,14 @@ def write_text(path: Path, text: str) -> None:
         raise
 
 
+def write_secret(path: Path, text: str) -> None:
+    """Write a file that no other user can ever have opened."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.touch(0o600, exist_ok=False)
+    path.write_text(text, encoding="utf-8")
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 

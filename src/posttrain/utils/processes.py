@@ -27,6 +27,7 @@ B = TypeVar("B")
 SERIAL_ITEMS = 256
 MAX_CHUNK, CHUNK_SECONDS = 512, 0.2
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def cores() -> int:
@@ -71,6 +72,13 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Keep what a killed step leaves, such as Ray's workers on their GPUs, among this process's descendants."""
     _prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse freed blocks of some megabytes. By default each goes back to Linux, and is faulted in anew."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 2**24)
+        mallopt(M_TRIM_THRESHOLD, 2**26)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -21,6 +21,7 @@ from posttrain.utils.errors import DISK_FULL_ERRNOS, InputError, PosttrainError,
 from posttrain.utils.files import hash_files, retry_io
 
 PROBE_BYTES = 2**20
+REPORT_SECONDS = 2
 
 Result = dict[str, Any]
 """A step returns this summary, which is kept in its manifest."""
@@ -37,6 +38,7 @@ class Context:
     silent: bool = False
     """Of several ranks, only the first reports progress."""
     _reported: float = 0
+    _told_to_go_on: float = 0
 
     @classmethod
     def of(cls, spec: Spec) -> "Context":
@@ -89,14 +91,19 @@ class Context:
     def progress(self, done: int, total: int | None, note: str = "") -> None:
         """Report progress. A Slurm job takes a step that stops reporting for hung."""
         # The last count is never skipped, as it may stand for long.
-        if not self.silent and (done == total or time.monotonic() - self._reported > 0.25):
+        if not self.silent and (done == total or time.monotonic() - self._reported > REPORT_SECONDS):
             self._reported = time.monotonic()
             self.work.write_note("progress", {"done": done, "total": total, "note": note})
 
     @retry_io
     def must_pause(self) -> bool:
         """Say whether the step must save and stop, because its job is running out of time or budget."""
-        return bool(self.spec and self.spec.allocation and Path(self.spec.allocation.stop_file).exists())
+        if time.monotonic() - self._told_to_go_on < REPORT_SECONDS:  # Sampling asks at every token.
+            return False
+        if self.spec and self.spec.allocation and Path(self.spec.allocation.stop_file).exists():
+            return True
+        self._told_to_go_on = time.monotonic()
+        return False
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:

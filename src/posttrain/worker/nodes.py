@@ -17,15 +17,13 @@ from typing import Any
 import psutil
 
 from posttrain.redaction.streams import FILTER
-from posttrain.store.coordination import Notes
+from posttrain.store.coordination import POLL_SECONDS, Notes, polls
 from posttrain.store.spec import Spec
-from posttrain.utils.errors import PausedError
+from posttrain.utils.errors import PausedError, StepError
 from posttrain.worker.context import Context
 
 DUMP = signal.SIGUSR2
-HEARTBEAT_SECONDS, LOST_AFTER_SECONDS = 2, 180
-# Every node reads the shared file system this often, for as long as a step runs.
-POLL_SECONDS = 1
+LOST_AFTER_SECONDS = 180
 
 
 def dump_stacks_on_request() -> None:
@@ -95,7 +93,8 @@ def launch_ranks(function: str, spec: Spec, devices: int, gpus: bool) -> int:
     _rendezvous(spec).write_note(spec.step.id, call)
     process, work, heartbeats = _start(spec, call, 0), Context.of(spec).work, Heartbeats(spec)
     while process.poll() is None and not (any(work.folder.glob("failure-*.json")) or heartbeats.any_lost()):
-        time.sleep(0.2)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(POLL_SECONDS)
     status = process.poll()
     end_children()
     # Ranks notice a dead node long before Slurm does, and failing now would cancel the whole chain.
@@ -106,7 +105,7 @@ def launch_ranks(function: str, spec: Spec, devices: int, gpus: bool) -> int:
 
 @contextmanager
 def helper_on_other_nodes(spec: Spec | None, helper: Callable[..., int], **arguments: Any) -> Iterator[None]:
-    """Run `helper` on every other node for as long as the block lasts."""
+    """Run `helper` on every other node for as long as the block lasts. A step may do so several times."""
     if not (spec and spec.allocation and spec.allocation.nodes > 1):
         yield
         return
@@ -120,7 +119,7 @@ def helper_on_other_nodes(spec: Spec | None, helper: Callable[..., int], **argum
         raise
     finally:
         # With `release_nodes`, srun would end this node a minute after the others, while it still publishes.
-        _rendezvous(spec).write_note(f"{spec.step.id}-helped", {})
+        _rendezvous(spec).write_note(spec.step.id, {})
 
 
 class Heartbeats:
@@ -135,19 +134,34 @@ class Heartbeats:
         return self.rendezvous.read_note(f"pulse-{node}")
 
     def any_lost(self) -> bool:
-        for node, (last, since) in self.heard.items():
-            if time.monotonic() - since > HEARTBEAT_SECONDS and (beat := self._heartbeat(node)) != last:
+        for node, (last, _) in self.heard.items():
+            if (beat := self._heartbeat(node)) != last:
                 self.heard[node] = beat, time.monotonic()
         return any(time.monotonic() - since > LOST_AFTER_SECONDS for _, since in self.heard.values())
 
     def unresponsive(self) -> list[int]:
         """Wait for a new heartbeat from every other node, and list those that send none."""
         missing = {node: self._heartbeat(node) for node in self.heard}
-        deadline = time.monotonic() + 10 * HEARTBEAT_SECONDS
+        deadline = time.monotonic() + 4 * POLL_SECONDS
         while missing and time.monotonic() < deadline:
-            time.sleep(0.2)
+            time.sleep(POLL_SECONDS / 2)
             missing = {node: beat for node, beat in missing.items() if self._heartbeat(node) == beat}
         return list(missing)
+
+
+class NodeWatch:
+    """This notices a helper that has failed or a node that is lost, for a step that would otherwise wait for it."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.work, self.heartbeats, self.looked = Context.of(spec).work, Heartbeats(spec), time.monotonic()
+        self.work.delete_notes("failure-*")
+
+    def check(self) -> None:
+        if time.monotonic() - self.looked < POLL_SECONDS:
+            return
+        self.looked = time.monotonic()
+        if self.heartbeats.any_lost() or any(self.work.folder.glob("failure-*.json")):
+            raise StepError("A process on another node has died. The job's log has what it said.")
 
 
 def release_nodes(spec: Spec, dump_stacks: bool = False) -> None:
@@ -159,19 +173,17 @@ def release_nodes(spec: Spec, dump_stacks: bool = False) -> None:
 
 def serve_first_node(spec: Spec, node: int) -> None:
     """Start what the first node asks for, and stay until it is done, since srun would otherwise end it early."""
-    rendezvous, process, reported, beaten = _rendezvous(spec), None, False, 0.0
-    while (over := rendezvous.read_note(f"{spec.step.id}-over")) is None:
-        if time.time() - beaten > HEARTBEAT_SECONDS:
-            rendezvous.write_note(f"pulse-{node}", {"time": (beaten := time.time())})
-        if process is None and (call := rendezvous.read_note(spec.step.id)):
-            process = _start(spec, call, node)
-        elif process and not reported and rendezvous.read_note(f"{spec.step.id}-helped") is not None:
+    rendezvous, process, started = _rendezvous(spec), None, None
+    for beat, _ in enumerate(polls()):
+        if (over := rendezvous.read_note(f"{spec.step.id}-over")) is not None:
+            end_children(over["dump_stacks"])
+            return
+        rendezvous.write_note(f"pulse-{node}", {"step": spec.step.id, "beat": beat})
+        if (call := rendezvous.read_note(spec.step.id)) not in (None, started):  # An empty call ends the last one.
             end_children()
-            reported = True
-        elif process and process.poll() and not reported:
+            process, started = _start(spec, call, node) if call else None, call
+        elif process and process.poll():
             message = f"A rank died, as seen on {socket.gethostname()}. That mostly means running out of memory."
             failure = {"status": 1, "message": message, "time": time.time()}
             Context.of(spec).work.write_note(f"failure-node-{node}", failure)
-            reported = True
-        time.sleep(POLL_SECONDS)
-    end_children(over["dump_stacks"])
+            process = None

@@ -108,8 +108,8 @@ def _local_rank(work: StepFunction, context: Context, rendezvous: str, index: in
 
 def run_rank(rendezvous: str, step_id: str) -> int:
     """Run what the first node of a Slurm job has asked for, as one of torchrun's ranks or as a node's helper."""
-    call = Notes(Path(rendezvous)).read_note(step_id)
-    assert call is not None
+    if not (call := Notes(Path(rendezvous)).read_note(step_id)):
+        return 0
     if "arguments" in call:
         return int(resolve_heavy(call["function"])(**call["arguments"]))
     index, local, count = (int(os.environ[name]) for name in LAUNCHER_VARIABLES[:3])

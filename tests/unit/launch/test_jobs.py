@@ -38,10 +38,12 @@ def test_each_step_goes_to_the_partition_that_bills_it_least(project):
         for name, path in found.items()
     }
     assert asked["sft.prepare+eval.prepare-second"] == asked["merge.merge"] == ["small", "1", None]
-    assert asked["sft.train"] == ["standard-g", "2", "8"] and asked["sft.eval+sft.gate"] == ["standard-g", "1", "8"]
-    assert asked["grpo.train"] == ["small-g", "1", "1"] and asked["tools.train"] == ["standard-g", "2", "8"]
-    assert asked["dpo.reference+dpo.train"] == ["standard-g", "4", "8"]
-    assert options(found["dpo.reference+dpo.train"])["time"] == "30:00:00"
+    assert asked["base.eval+reasoning.gate"] == ["standard-g", "2", "8"]
+    # On this one GPU, the evaluation would outlast the time limit, so it goes with the next stage.
+    assert asked["grpo.train"] == ["small-g", "1", "1"] and asked["grpo.eval+safety.gate"] == ["standard-g", "2", "8"]
+    assert asked["dpo.reference+dpo.gate"] == ["standard-g", "4", "8"]
+    assert asked["merge.eval+export.release-card"] == ["standard-g", "1", "8"]
+    assert options(found["dpo.reference+dpo.gate"])["time"] == "30:00:00"
     assert {options(path)["account"] for path in found.values()} == {"project_1"}
 
 
@@ -63,7 +65,7 @@ def test_a_lumi_job_gives_the_image_the_site_s_variables_and_none_of_the_shell_s
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
         text = "site.env.NOTE='a \"b\" `c` $d'"
-        script = scripts(project, "2b", *LUMI, "--workdir", workdir, "--set", text)["base.eval+safety.gate"]
+        script = scripts(project, "2b", *LUMI, "--workdir", workdir, "--set", text)["base.eval+export.release-card"]
         (folder := workdir / "runs/2b/jobs" / script.stem).mkdir(parents=True)
         shell = dict.fromkeys(["NCCL_NET_GDR_LEVEL", "SINGULARITYENV_NCCL_NET_GDR_LEVEL", "PYTHONPATH"], "PHB")
         shell |= dict.fromkeys(["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"], "0,1")

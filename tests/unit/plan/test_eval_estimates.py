@@ -23,8 +23,9 @@ def test_plan_counts_the_tokens_and_gpu_hours_of_every_evaluation_and_second_loo
     assert (first["prompt_tokens"], second["prompt_tokens"]) == (10 * 10 * document, 9 * 30 * document)
     # No GPU could read the prompts faster than this.
     assert first["hours"] > 2 * 7e9 * first["prompt_tokens"] / (8 * 191.5e12) / 3600
+    # Each takes a few minutes, so it runs on one node.
     assert first["gpu_hours"] == pytest.approx(4 * first["hours"]) == pytest.approx(second["gpu_hours"] / 2.7)
-    assert "sft.eval+sft.gate" in [job["name"] for job in plan["jobs"]]
+    assert any({"sft.eval", "sft.gate"} <= {*job["steps"]} for job in plan["jobs"])
     assert list(planned(*only, "eval.tasks.ruler.second_limit=0")["evaluation"]) == ["gated tasks"]
 
 

@@ -19,7 +19,10 @@ def test_9b_takes_its_full_context_on_its_two_nodes(project):
     sft = planned(project, *asked)["sft"]
     assert sft["devices"] == 16 and sft["peak_memory_gib"] < 58 and not sft["layout"]["offload"]
     assert 0 < sft["communication_seconds"] < sft["seconds_per_step"]
-    assert "Layout of sft: weights sharded over 8 devices, long rows split over 8" in project("plan", *asked).out
+    assert (
+        "Layout of sft: weights sharded over 8 devices, long rows split over 8"
+        in project("plan", *asked, "--verbose").out
+    )
 
 
 def test_rows_are_not_split_across_nodes_to_save_a_communicator(project):

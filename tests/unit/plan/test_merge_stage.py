@@ -30,7 +30,7 @@ def test_a_missing_step_is_refused_by_plan(branches):
         ("{of: [sft, dop]}", "Did you mean 'dpo'?"),
         ("{of: [sft, dpo], weights: [1, 2, 3]}", "3 weights for 2 checkpoints"),
         ("{of: [sft, dpo], last: 2}", "`of` is one stage"),
-        ("{of: [sft, dpo], anchor: base}", "anchor is for the methods"),
+        ("{of: [sft, dpo], anchor: base}", "anchor is for every method but average"),
         ("{of: [sft, ./nowhere]}", "nowhere"),
         ("{of: [sft, dpo], convert: 'x {checkpoint} {out}'}", "these are none"),
         ("{of: [sft, dpo], convert: 'x {out}'}", "the command lacks {checkpoint}"),

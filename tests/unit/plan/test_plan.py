@@ -154,6 +154,7 @@ def test_make_passes_text_as_text(project, tmp_path):
     (tmp_path / "sft.jsonl").rename(tmp_path / name)
     variables = [
         "DRY=1",
+        "VERBOSE=1",
         f"RECIPE={tmp_path}/small.yaml",
         f"WORKDIR={tmp_path}/a b",
         f'SET="sft.data={tmp_path / name}" sft.steps=3',

@@ -139,7 +139,7 @@ def stored(tmp_path, monkeypatch):
 )
 def test_slurm_gets_only_the_secrets_that_a_job_needs(tmp_path, stored, in_image, judges, pass_env, needed):
     images = {"train": Image(name="train", flavor="cpu", path="train.sif", sha256="")} if in_image else {}
-    runtime = Runtime(Site(name="test", pass_env=pass_env), images).with_judge_keys(judges)
+    runtime = Runtime(Site(name="test", pass_env=pass_env), images).with_secrets(judges)
     assert slurm.submit(tmp_path / "job.sbatch", [], runtime.withheld_variables()) == "7"
     assert stored() == needed
 
@@ -157,6 +157,6 @@ def test_a_build_job_gets_only_the_logins_that_it_needs(project, stored, monkeyp
 
 def test_steps_are_told_which_variable_holds_a_judge_s_key():
     assert (
-        Runtime(Site(name="test")).with_judge_keys(["JUDGE"]).command(["serve"], None).env[SECRET_NAMES_VARIABLE]
+        Runtime(Site(name="test")).with_secrets(["JUDGE"]).command(["serve"], None).env[SECRET_NAMES_VARIABLE]
         == "JUDGE"
     )

@@ -37,7 +37,7 @@ def test_a_prefix_is_computed_once_for_a_group_and_equals_its_vectors_as_embeddi
     plain, model, vectors = make_model(family), make_model(family), torch.randn(40, 32)
     save_file({"v": vectors[None]}, tmp_path / "v.safetensors")
     install_kernels(model, Kernels())
-    install_prefixes(model, (tmp_path / "v.safetensors",))
+    install_prefixes(model, (tmp_path / "v.safetensors",), 0)
     prompt, passed = [-1] * 40 + [5, 6, 7], []
     model.model.layers[0].register_forward_pre_hook(lambda _, given: passed.append(given[0].shape[:2].numel()))
 

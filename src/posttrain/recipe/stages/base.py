@@ -88,6 +88,11 @@ class BaseStage(Settings):
     sweep: dict[Text, Annotated[list[Any], Field(min_length=2)]] = Field(default_factory=dict)
     """This maps keys of the stage to the values to try. Each combination is one trial."""
 
+    @classmethod
+    def written_keys(cls) -> list[str]:
+        """Return the keys that a stage may hold, including `after`, which loading turns into the stages' order."""
+        return [*super().written_keys(), "after"]
+
 
 class DataStage(BaseStage):
     """A stage of this kind reads rows, which its `prepare` step checks and tokenises."""

@@ -1,15 +1,13 @@
 """This module reads the stages' metrics, also while they train, and lays out the charts that the templates draw."""
 
-import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from posttrain.recipe.schema import BASE
+from posttrain.report.metrics import read_metrics
 from posttrain.report.page.snapshot import Snapshot, figure
 from posttrain.store.coordination import Notes
 from posttrain.store.kinds import STEP_KINDS
@@ -18,7 +16,6 @@ from posttrain.store.spec import Step
 WIDTH, HEIGHT = 260, 140
 LEFT, RIGHT, TOP, BOTTOM = 44, 246, 8, 120
 MAX_DOTS = 24
-METRICS = "metrics.jsonl"
 SHOWN = {name: kind.curves for name, kind in STEP_KINDS.items() if kind.curves}
 POINTS, TRIAL_POINTS, COLOURS = 120, 60, 6
 # This is more than float32 holds, and little enough that sums stay finite.
@@ -127,26 +124,12 @@ class MetricHistory:
                 self.not_finite.setdefault(name, step)
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield the records of a metrics file, and skip a line that a kill has cut short."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        for text in file:
-            with suppress(ValueError):
-                if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
-                    yield line
-
-
 def _read(seen: Snapshot, step: Step) -> MetricHistory:
-    if step.id in seen.done:
-        folder, before = seen.run.store.folder(step.id), seen.done[step.id].result.get("before")
-    else:
-        work = seen.run.store.work(step.id)
-        # A step that can resume keeps its metrics in its scratch folder until it ends.
-        folder = work.scratch if (work.scratch / METRICS).exists() else work.out
-        before = Notes(work.scratch).read_note("before")
+    store, done = seen.run.store, seen.done.get(step.id)
+    before = done.result.get("before") if done else Notes(store.work(step.id).scratch).read_note("before")
     found, names = MetricHistory(), [prefix + name for name in SHOWN[step.kind] for prefix in ("", "val_")]
     found.add((before or {}) | {"step": 0}, names)
-    for line in read_lines(folder / METRICS):
+    for line in read_metrics(store, step, bool(done)):
         found.add(line, names)
     return found
 

@@ -4,7 +4,7 @@ import statistics
 from collections import deque
 from typing import Any
 
-from posttrain.report.page.curves import METRICS, read_lines
+from posttrain.report.metrics import METRICS, read_lines
 from posttrain.report.page.snapshot import Snapshot
 from posttrain.store.spec import Step
 

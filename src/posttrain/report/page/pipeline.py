@@ -108,6 +108,9 @@ def _merge(seen: Snapshot, name: str) -> dict[str, Any] | None:
         "parts": parts[-MAX_SOURCES:] + anchor,
         "earlier": max(0, len(parts) - MAX_SOURCES),
         "adapter": result.get("adapter"),
+        "settings": result.get("settings"),
+        "anchor": result.get("anchor"),
+        "sources": parts[-MAX_SOURCES:],
     }
 
 

@@ -17,6 +17,7 @@ import torch
 from posttrain.distributed.visible import DEVICE_LISTS, visible_devices
 from posttrain.inference import vllm
 from posttrain.utils.errors import StepError
+from posttrain.utils.files import write_secret
 
 LOOPBACK = "127.0.0.1"
 JOINING_SECONDS = 300
@@ -80,9 +81,7 @@ def _cpus(devices: int) -> int:
 @contextmanager
 def head(token: Path, devices: int, nodes: int) -> Iterator[str]:
     """Start Ray, and yield the address to join. On a CPU, the devices exist only by name."""
-    token.unlink(missing_ok=True)
-    token.touch(0o600)
-    token.write_text(secrets.token_hex(32))
+    write_secret(token, secrets.token_hex(32))
     _set_environment(address := LOOPBACK if nodes == 1 else _own_address(), token)
     import ray
     from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
@@ -108,7 +107,7 @@ def await_nodes(nodes: int, one_failed: Callable[[], bool]) -> None:
     while (alive := sum(node["Alive"] for node in ray.nodes())) < nodes:
         if one_failed() or time.monotonic() > deadline:
             raise StepError(f"Only {alive} of {nodes} nodes joined Ray. The job's log has what the others said.")
-        time.sleep(0.5)
+        time.sleep(2)
 
 
 def join(address: str, token: str, devices: int) -> int:

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from huggingface_hub import ModelCard
 
+from posttrain import api
 from posttrain.launch import slurm
 from posttrain.recipe.site import IMAGES
 from support.commands import make, set_options, wait_for
@@ -119,6 +120,9 @@ def test_a_failed_gate_cancels_the_rest(cluster):
     jobs = [(job["name"], job["state"]) for job in status["jobs"][1:]]
     assert jobs == [("sft.gate+dpo.gate", "FAILED"), ("grpo.train+export.card", "CANCELLED")]
     assert cluster.step("dpo.train")["state"] == "cancelled"
+    with pytest.raises(api.GateError):
+        api.open_run("small", site=cluster.site).wait()
+    assert "Jobs: 1 completed, 1 failed, 1 cancelled." in cluster.project("status", "small").out
     cluster.run_without_submitting(unreachable, expect=3)
     cluster("scontrol", "requeuehold", status["jobs"][1]["id"])
     assert "Cancelled 1 jobs" in cluster.project("cancel", "small").out

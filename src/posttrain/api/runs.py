@@ -25,6 +25,7 @@ from posttrain.report.stages import status_rows
 from posttrain.report.status import outcome_lines, override_lines
 from posttrain.store import runs
 from posttrain.store.kinds import kind_of
+from posttrain.store.spec import Step
 from posttrain.utils.errors import InputError, suggest
 from posttrain.utils.files import expand_home
 
@@ -34,8 +35,8 @@ FORMATS = ("safetensors", "gguf")
 class Run:
     """`run` and `open_run` make one. Printed, it is what `posttrain status` shows."""
 
-    def __init__(self, stored: runs.Run, site: Site) -> None:
-        self.stored, self.site = stored, site
+    def __init__(self, stored: runs.Run, site: Site, wanted: Sequence[Step] = ()) -> None:
+        self.stored, self.site, self._wanted = stored, site, list(wanted)
 
     @property
     def name(self) -> str:
@@ -100,9 +101,9 @@ class Run:
     def wait(self) -> "Run":
         """Follow the run's Slurm jobs to their end, and raise the error that stopped them, if any did."""
         slurm.wait(self.stored)
-        jobs = slurm.relevant_jobs(self.stored)
-        submitted = {id for each in jobs for id in each.job.step_ids}
-        slurm.raise_failure(self.stored, [step for step in self.stored.read_lock().steps if step.id in submitted])
+        submitted = {id for each in slurm.relevant_jobs(self.stored) for id in each.job.step_ids}
+        steps = self._wanted or [step for step in self.stored.read_lock().steps if step.id in submitted]
+        slurm.raise_failure(self.stored, steps)
         return self
 
     def report(self, out: str | Path | None = None) -> Path:
@@ -160,7 +161,7 @@ def run(
     again, overridden = ([names] if isinstance(names, str) else list(names) for names in (rerun, override))
     made = plan_on(runtime, recipe.checked, until, again, smoke, online=True)
     made.warnings[:0] = recipe.notices
-    return Run(run_plan(made, runtime, overridden, reason, wait), where)
+    return Run(run_plan(made, runtime, overridden, reason, wait), where, made.wanted)
 
 
 def open_run(

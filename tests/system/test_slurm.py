@@ -129,6 +129,18 @@ def test_a_failed_gate_cancels_the_rest(cluster):
     assert "dpo.reference" in cluster.run(unreachable, HELD, options=["--override", "sft"]).err
 
 
+def test_a_variant_does_not_wait_for_a_job_whose_shared_steps_are_done(cluster):
+    cluster.project.run("grpo=null", options=["--until", "base"])
+    cluster.run(HELD, "grpo=null")
+    *_, training = cluster.project.status()["jobs"]
+    # This computes the first stage, as the held job would have by the time that it trains the second.
+    cluster.project.run("name=first", "grpo=null", options=["--until", "sft"])
+    cluster.run(HELD, "name=variant", "grpo=null", "dpo.max_length=99")
+    jobs = json.loads(cluster.project("status", "variant", "--json").out)["jobs"]
+    waits = "".join(cluster("squeue", "-h", "-j", job["id"], "-o", "%E") for job in jobs)
+    assert training["name"] == "sft.train+export.card" and jobs and f"afterok:{training['id']}(" not in waits
+
+
 def test_an_evaluation_on_its_training_s_two_nodes_gives_the_scores_of_one_process(cluster):
     sets = ["dpo=null", "grpo=null", "eval.tasks.copy.max_new_tokens=8", "site.images.eval=null"]
     cluster.project.run(*sets, options=["--until", "sft"])

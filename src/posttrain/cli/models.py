@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -102,14 +101,17 @@ def vectors(
     folders, out = list(dict.fromkeys(Path(os.path.normpath(_absolute(each))) for each in adapters)), _absolute(out)
     for folder in folders:
         read_adapter_config(folder)
-    # Folders of one name, such as two runs' `model`, are told apart by the folders above them.
-    depth = next(n for n in count(1) if len({"-".join(each.parts[-n:]) for each in folders}) == len(folders) or n > 99)
-    named = {"-".join(folder.parts[1:][-depth:]): str(folder) for folder in folders}
-    runtime = open_runtime(lookup.open_site(site, workdir, account=account), names=["train"]).writing_beside(
-        out / "file"
-    )
-    request = {"adapters": named, "out": str(out), "rank": rank, "layers": layers}
-    runtime.run_command("vectors", request, _reads(folders) if runtime.images else [])
+    runtime = open_runtime(lookup.open_site(site, workdir, account=account), names=["train"])
+    request = {"adapters": _distinct_names(folders), "out": str(out), "rank": rank, "layers": layers}
+    runtime.writing_beside(out / "file").run_command("vectors", request, _reads(folders) if runtime.images else [])
+
+
+def _distinct_names(folders: list[Path]) -> dict[str, str]:
+    """Folders of one name, such as two runs' `model`, are told apart by the folders above them."""
+    for depth in range(1, max(len(folder.parts) for folder in folders)):
+        if len(named := {"-".join(folder.parts[1:][-depth:]): str(folder) for folder in folders}) == len(folders):
+            return named
+    raise InputError("Two of the adapters would get the same file name. Rename one.")
 
 
 def export(

@@ -22,6 +22,7 @@ from posttrain.model.packing import PrefixTree
 from posttrain.model.save import tensor_specs
 from posttrain.sizing.dims import read_config
 from posttrain.utils.errors import StepError
+from posttrain.utils.servers import option_words
 
 # AITER's kernels are for MI300 and later.
 VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_ROCM_USE_AITER": "0"}
@@ -50,9 +51,15 @@ def compile_options() -> dict[str, Any]:
 def server_command(folder: Path, options: dict[str, Any]) -> list[str]:
     """Return the command line of vLLM's OpenAI-compatible server, with these options beside our usual ones."""
     usual = engine_options(folder) | compile_options() | {"dtype": "bfloat16", "disable_uvicorn_access_log": True}
-    given = ((name.replace("_", "-"), value) for name, value in (usual | options).items() if value is not None)
-    words = [f"--{name}{'' if value is True else f'={value}'}" for name, value in given]
-    return [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *words]
+    return [
+        sys.executable,
+        "-P",
+        "-m",
+        "vllm.entrypoints.cli.main",
+        "serve",
+        str(folder),
+        *option_words(usual | options),
+    ]
 
 
 def logprobs_mode(has_sampling_params: bool) -> str:

@@ -21,7 +21,7 @@ from posttrain.recipe.site import Site
 from posttrain.store.jobs import JobFolder
 from posttrain.utils.errors import InputError, StepError
 from posttrain.utils.files import write_json, write_secret, write_text
-from posttrain.utils.servers import LOOPBACK
+from posttrain.utils.servers import LOOPBACK, option_words
 
 
 @dataclass(frozen=True)
@@ -62,41 +62,38 @@ def serve_here(folder: Path, site: Site, options: ServerOptions) -> NoReturn:
     runtime.exec_command("serve-model", request, [*model_reads(folder), str(options.key_file)], image=image)
 
 
-def serve_in_job(folder: Path, site: Site, options: ServerOptions, time: str) -> NoReturn:
-    """Submit the server and show its output. The job ends with this command, so that no GPU is forgotten."""
-    cluster, name = site.cluster, f"posttrain-serve-{uuid4().hex[:8]}"
-    assert cluster is not None
-    node, job, gpus = (
-        cluster.node,
-        JobFolder(Path(site.workdir, "serve", name)),
-        min(options.devices, cluster.node.gpus),
-    )
+def _job_script(job: JobFolder, folder: Path, site: Site, options: ServerOptions, time: str) -> str:
+    """Return a script that runs this command again, on the node. Its site is written into the job's folder."""
+    assert site.cluster is not None
+    cluster, node, name = site.cluster, site.cluster.node, job.folder.name
     if options.devices > max(1, node.gpus):
         raise InputError(f"--devices is {options.devices}, and a node has {node.gpus} GPUs.")
+    gpus = min(options.devices, node.gpus)
     job_class, share = cluster.whole if gpus == node.gpus else cluster.part, gpus / node.gpus if gpus else 1
     check_limits("The server", Placement(job_class, 1, gpus, time), cluster)
-    caches = {variable: f"/tmp/{name}/{variable}" for variable in cluster.node_caches}
-    write_json(job.folder / "site.json", site.dump(exclude_none=True) | {"env": caches | site.env})
-    given = asdict(options) | {
-        "engine": _engine(site, options),
-        "site": job.folder / "site.json",
-        "workdir": site.workdir,
-    }
-    words = [
-        f"--{key.replace('_', '-')}{'' if value is True else f'={value}'}"
-        for key, value in given.items()
-        if value is not None and value is not False
-    ]
-    command = [sys.executable, "-P", "-m", "posttrain", "serve", str(folder), "--here", *words]
-    sizes = {
-        "nodes": 1,
-        "cpus": max(1, int(node.cpus * share)),
-        "memory": max(1, int(node.memory * share)),
-        "gpus": gpus,
-    }
-    sizes |= {"minutes": math.ceil(seconds(time) / 60)}
-    values = {"name": name, "site": site, "command": command, "partition": job_class.partition, "caches": caches}
-    write_text(job.script, submit.render("serve.sbatch.j2", job, **values, **sizes))
+    caches, site_file = {each: f"/tmp/{name}/{each}" for each in cluster.node_caches}, job.folder / "site.json"
+    given = {"engine": _engine(site, options), "site": site_file, "workdir": site.workdir, "here": True}
+    write_json(site_file, site.dump(exclude_none=True) | {"env": caches | site.env})
+    return submit.render(
+        "serve.sbatch.j2",
+        job,
+        name=name,
+        site=site,
+        command=[sys.executable, "-P", "-m", "posttrain", "serve", str(folder), *option_words(asdict(options) | given)],
+        caches=caches,
+        partition=job_class.partition,
+        minutes=math.ceil(seconds(time) / 60),
+        nodes=1,
+        gpus=gpus,
+        cpus=max(1, int(node.cpus * share)),
+        memory=max(1, int(node.memory * share)),
+    )
+
+
+def serve_in_job(folder: Path, site: Site, options: ServerOptions, time: str) -> NoReturn:
+    """Submit the server and show its output. The job ends with this command, so that no GPU is forgotten."""
+    job = JobFolder(Path(site.workdir, "serve", name := f"posttrain-serve-{uuid4().hex[:8]}"))
+    write_text(job.script, _job_script(job, folder, site, options, time))
     slurm.check_script(job.script, "the server's job")
     job.log.write_text("")
     for number in (signal.SIGHUP, signal.SIGTERM):

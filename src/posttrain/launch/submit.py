@@ -186,7 +186,9 @@ def submit_chain(
             shutil.rmtree(folder.folder, ignore_errors=True)
         raise
     accepted()
-    producers = {step.id: str(each.job.id) for each in live for step in each.job.steps}
+    # A job may go on for days after a step that is needed here, so only unfinished steps are waited for.
+    unfinished = ((step, each) for each in live for step in each.job.steps if not run.store.is_current(step))
+    producers = {step.id: str(each.job.id) for step, each in unfinished}
     trunk = [str(each.job.id) for each in live if each.job.run == run.name and not each.job.steps[0].branch][-1:]
     ends: dict[str, list[str]] = {}
     submitted = []

@@ -4,7 +4,7 @@ Training decides the size of a job. Inference adapts to the training beside it, 
 job if they are short.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any
@@ -31,6 +31,14 @@ def _asked(step: Step) -> dict[str, Any]:
     return {**kind_of(step.kind).resources, **step.settings.get("resources", {})}
 
 
+def _deciding_steps(steps: list[Step], plan: Plan) -> Iterator[Step]:
+    """Yield the steps that get what they ask for: training, and work on CPUs that GPUs should not wait for."""
+    for (use, _), group in groupby(steps, lambda step: (_use(step), step.branch)):
+        own = list(group)
+        if sum(cpu_seconds(plan, step) for step in own) > MAX_IDLE_SECONDS if use == "none" else use != "replicated":
+            yield from own
+
+
 class _Allocations:
     """This gives each of a sequence of steps the allocation of its job."""
 
@@ -38,12 +46,9 @@ class _Allocations:
         assert site.cluster is not None
         self.steps, self.own = steps, {step.id: place_step(step, site.cluster) for step in steps}
         self.work = device_seconds(plan, steps, site)
-        self.jobs = {step.id: self.own[step.id] for step in steps if _use(step) != "replicated"}
-        for _, group in groupby(steps, lambda step: (_use(step) == "none", step.branch)):
-            light = [step for step in group if _use(step) == "none"]
-            for step in light if sum(cpu_seconds(plan, step) for step in light) <= MAX_IDLE_SECONDS else []:
-                del self.jobs[step.id]
+        self.jobs = {step.id: self.own[step.id] for step in _deciding_steps(steps, plan)}
         self._join_neighbours()
+        # Inference that could join no training gets its own job, which short steps may join in turn.
         self.jobs = {step.id: self.own[step.id] for step in steps if _use(step) != "none"} | self.jobs
         self._join_neighbours()
         self.jobs = self.own | self.jobs

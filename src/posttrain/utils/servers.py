@@ -3,7 +3,7 @@
 import socket
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 LOOPBACK = "127.0.0.1"
@@ -29,3 +29,9 @@ def became_healthy(
         tick()
         time.sleep(0.5)
     return False
+
+
+def option_words(options: Mapping[str, object]) -> list[str]:
+    """Write options for a command line. True is a flag, and None and False are left out."""
+    given = ((name, value) for name, value in options.items() if value is not None and value is not False)
+    return [f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}" for name, value in given]

@@ -72,7 +72,7 @@ def test_a_finished_run_shows_all_that_it_holds_and_gives_its_model(old):
 
 
 def test_an_unfinished_run_resumes_from_its_checkpoint(old):
-    assert re.search(r"sft.train .* resume if same rows", old("plan", "paused.yaml").out)
+    assert re.search(r"sft.train .* resume if same rows", old("plan", "paused.yaml", "--verbose").out)
     shutil.rmtree(stored(old, "done").folder / "jobs")  # `clean` would ask Slurm about them.
     assert old("run", "paused.yaml", "--until", "fetch").status == old("clean", "--yes").status == 0
     assert old("run", "paused.yaml").status == 0
@@ -99,7 +99,9 @@ def test_plan_names_what_a_correction_computes_again_and_no_training_is_repeated
         **{name: ["dpo.prepare", "sft.prepare"] for name in ("dpo.reference", "dpo.train")},
     }
     assert steps.keys() == {*reused, *corrected, "sft.train", "dpo.reference", "dpo.train"}
-    assert f"since {STEP_KINDS['eval'].correction}: base.eval, sft.eval, dpo.eval." in old("plan", "done.yaml").out
+    reason = f"since {STEP_KINDS['eval'].correction}"
+    assert reason in " ".join(old("plan", "done.yaml").out.split())
+    assert f"{reason}: base.eval, sft.eval, dpo.eval." in " ".join(old("plan", "done.yaml", "--verbose").out.split())
 
     # An upgrade may change a shipped recipe's tasks too.
     other = json.loads(old("plan", "done.yaml", "--json", "--set", "eval.tasks.copy.limit=4").out)["steps"]

@@ -35,7 +35,8 @@ def test_a_task_that_removes_no_row_trains_nothing_again(warm):
     assert plan["sft.train"]["reused_unless_changed"] == ["sft.prepare"] and not plan["sft.train"]["reused"]
     assert plan["export"]["reused_unless_changed"] == ["dpo.prepare", "sft.prepare"]
     assert not any(step["correction"] for step in plan.values())
-    assert [name for name, gpus in jobs(warm, *stages, ADDED).items() if gpus] == ["export.eval"]
+    on_gpus = [name for name, gpus in jobs(warm, *stages, ADDED).items() if gpus]
+    assert on_gpus == ["export.eval", "export.release-card"]
 
     to_run = [name for name, step in plan.items() if not (step["reused"] or step["reused_unless_changed"])]
     assert warm.run(*stages, ADDED).computed == to_run

@@ -35,6 +35,7 @@ from posttrain.rewards.kinds.math import Implementation as MathReward
 from posttrain.rewards.scorer import Scorer
 from posttrain.sizing.layout import Layout
 from posttrain.tools import episodes
+from posttrain.tools.toolbox import Toolbox
 from posttrain.train.algorithms import algorithm_for
 from posttrain.train.engines import TransformersEngine
 from posttrain.train.learner import TorchLearner
@@ -68,7 +69,9 @@ CASES = {
 SCORED = []
 FULL_TENSOR = DTensor.full_tensor
 # Its calls cannot be parsed, so their results quote them.
-ECHO = SimpleNamespace(begin=lambda row: {}, open=lambda row, starts: {}, tools=[], providers=[])
+ECHO = SimpleNamespace(
+    begin=lambda row: {}, open=lambda row, starts: {}, call=partial(Toolbox.call, None), tools=[], providers=[]
+)
 
 
 def with_tools(data, index, read=Prepared.__getitem__):

@@ -11,7 +11,7 @@ from posttrain.report.stages import StageRow
 from support.files import read_rows, write_rows
 from support.llama import write_llama
 from support.messages import user
-from support.project import SFT_ONLY
+from support.project import SFT_ONLY, only
 from support.serving import CALL, SUM, TOOL, said
 from support.tensors import same_weights
 
@@ -80,6 +80,16 @@ def test_compare_shows_the_settings_that_differ_and_a_file_that_changed(trained)
     assert found.keys() == {"sft.learning_rate", "sft.data.0.content"} and found["sft.learning_rate"] == [2e-3, 1e-3]
     assert differing("third", "other") == {"stages": ["sft", "sft, fork"]}
     assert "sft.learning_rate" in trained("compare", "third", "fourth").out
+
+
+def test_a_stage_that_asks_for_thinking_is_refused_unless_the_template_opens_a_think_block(warm):
+    template = write_llama(warm.folder / "plain", context=4096) / "chat_template.jinja"
+    sets = [*only("grpo"), "model=./plain", "grpo.thinking=true"]
+    template.write_text(PLAIN)
+    assert "has no such mode" in warm.run(*sets, expect=2).err
+    assert not (warm.run_folder / "grpo/model").exists()
+    template.write_text(PLAIN + "{% if add_generation_prompt %}<think>\n{% endif %}")
+    assert "grpo.train" in warm.run(*sets, "gates.tolerance=1").computed
 
 
 def test_a_recipe_gives_a_template_with_tools_and_reasoning_to_a_model_that_lacks_them(warm):

@@ -134,6 +134,11 @@ class Renderer:
                 f"The model's chat template has no place for tools, or writes no <tool_call> tags. {OTHER_TEMPLATE}"
             )
 
+    def check_thinking(self) -> None:
+        """A template without the switch passes if it always opens a think block."""
+        if not (self.can_think or self.opens_reasoning(self.prompt([_QUESTION]))):
+            raise InputError(f"`thinking` is true, and the model's chat template has no such mode. {OTHER_TEMPLATE}")
+
     def _with_results(self, results: list[str], thinking: bool) -> str:
         call = {"type": "function", "function": {"name": "PROBE", "arguments": {}}}
         messages: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]

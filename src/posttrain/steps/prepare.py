@@ -129,6 +129,8 @@ class Converter:
         self.renderer, positions = Renderer(context.model), context_length(context.model)
         if fault := self.stage.length_error(positions):
             raise InputError(fault)
+        if self.stage.opens_thinking:
+            self.renderer.check_thinking()
         self.limit = self.stage.length_limit(positions) - self.stage.reserved_tokens
         rewards, tools = self.stage.graders, self.stage.offered_tools
         self.scorer = open_scorer(context, rewards) if rewards else None

@@ -4,11 +4,13 @@ import json
 import os
 import signal
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 from uuid import uuid4
 
 import psutil
 
+from posttrain.worker.context import REPORT_SECONDS
 from support.commands import COMMAND, set_options, wait_for
 from support.files import read_rows
 from support.tensors import same_weights
@@ -77,6 +79,7 @@ class Hold:
         (job,) = (path for path in jobs if f'"{stage or self.kind}.train"' in path.read_text())
         subprocess.run(["scancel", "--batch", "--signal=USR1", json.loads(job.read_text())["id"]], check=True)
         wait_for(job.with_name("stop-0").exists)
+        time.sleep(REPORT_SECONDS)  # A step looks for that file no more often than this.
         self.release(update)
 
 

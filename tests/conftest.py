@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 
 # Two test processes share two cores, and the libraries read this as they load.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -19,6 +20,9 @@ from posttrain.launch.local import LocalExecutor, Worker
 from posttrain.launch.runtime import Runtime
 from posttrain.recipe.site import Site
 from support.project import SFT_ONLY, Project
+
+# A shell's background job ignores Ctrl-C, and so would all that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -90,10 +89,7 @@ class Launched(subprocess.Popen):
         self.mark, self.heard = uuid4().hex, b""
         command = [*COMMAND, *map(str, words)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        # A shell's background job ignores Ctrl-C, and so would all that the tests start.
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         super().__init__(command, env=os.environ | env | {"DRILL": self.mark}, start_new_session=True, **pipes)
-        signal.signal(signal.SIGINT, before)
 
     def family(self):
         found = [

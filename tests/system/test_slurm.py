@@ -303,14 +303,14 @@ def test_requeues_without_progress_are_bounded(cluster):
 @pytest.mark.drill
 def test_a_job_that_hangs_dumps_its_stacks_and_sends_mail(cluster):
     up_to_training(cluster, *ENDLESS)
-    cluster.run(*ENDLESS, "site.slurm.hang_after=45s", "site.mail=me@example.org", options=["--until", "sft"])
-    metrics, job = cluster.work("sft.train") / "scratch/metrics.jsonl", cluster.step("sft.train")["job"]
-    wait_for(lambda: metrics.exists() and metrics.stat().st_size, 600, 0.5)
-    # Writing to a pipe that nobody reads blocks for ever.
-    os.mkfifo(metrics.with_name("pipe"))
-    metrics.with_name("pipe").replace(metrics)
+    hold = Hold(cluster.project, "sft", 1)
+    cluster.run(
+        *ENDLESS, hold.setting, "site.slurm.hang_after=45s", "site.mail=me@example.org", options=["--until", "sft"]
+    )
+    job = cluster.step("sft.train")["job"]
+    hold.wait(1)
     assert "The step hung" in cluster.until("sft.train", "failed")["detail"]
-    assert "metrics.py" in cluster.project("logs", "small").out
+    assert "hold.py" in cluster.project("logs", "small").out
     mailbox = Path(os.environ["SLURM_CONF"]).with_name("mailbox")
     wait_for(lambda: mailbox.exists() and f"Job_id={job} " in mailbox.read_text())
 

@@ -26,6 +26,7 @@ from posttrain.report.page.snapshot import counted, duration
 from posttrain.report.stages import StageRow, measured_row, steps_by_stage
 from posttrain.report.status import examples_line
 from posttrain.report.tables import as_text, estimates_table, evaluation_table, figure, planned_jobs_table, table
+from posttrain.store.jobs import gpus_by_step
 from posttrain.store.kinds import kind_of
 from posttrain.store.runs import Run
 from posttrain.store.spec import Step
@@ -137,6 +138,7 @@ class Plan:
     @cached_property
     def _rows(self) -> list[StageRow]:
         made, recipe = self._made, self._made.recipe.dump(exclude_none=True)
+        gpus = gpus_by_step(self._jobs)
         done, rows = made.store.finished(step for step in made.wanted if step.id in made.reuse.finished), []
         for name, steps in steps_by_stage(made.wanted, recipe).items():
             rows.append(row := measured_row(name, steps, recipe, made.store, done))
@@ -146,7 +148,7 @@ class Plan:
                 row.tokens = sum(each.tokens or 0 for each in trained) or None
                 row.devices, row.memory_gib = trained[0].devices, max(each.peak_memory_gib for each in trained)
             elif pending and not row.tokens:
-                row.devices = max(self._costs.gpus.get(step.id, 0) for step in pending) or None
+                row.devices = max(gpus.get(step.id, 0) for step in pending) or None
             row.verdict = self._verdict(steps, pending, done)
         return rows
 
@@ -209,6 +211,18 @@ class Plan:
             yield f"Keys are provisional until `run` looks up the revision of {', '.join(self._unresolved)}."
 
 
+def as_names(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def plan_recipe(
+    runtime: Runtime, recipe: Recipe, until: str | None, rerun: str | Sequence[str], smoke: bool, online: bool = False
+) -> planning.Plan:
+    made = plan_on(runtime, recipe.checked, until, as_names(rerun), smoke, online=online)
+    made.warnings[:0] = recipe.notices
+    return made
+
+
 def plan(
     recipe: Recipe | str | Path,
     *,
@@ -225,6 +239,4 @@ def plan(
     recipe = recipe if isinstance(recipe, Recipe) else load(recipe)
     where = open_site(site, workdir, recipe.sets, account, flavor, needs=())
     runtime = expected_runtime(where, dev, image_names(recipe.checked))
-    made = plan_on(runtime, recipe.checked, until, [rerun] if isinstance(rerun, str) else list(rerun), smoke)
-    made.warnings[:0] = recipe.notices
-    return Plan(made, runtime)
+    return Plan(plan_recipe(runtime, recipe, until, rerun, smoke), runtime)

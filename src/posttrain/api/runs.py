@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from posttrain.api.plans import as_names, plan_recipe
 from posttrain.api.recipes import Recipe, load
 from posttrain.api.tables import Table
 from posttrain.launch import gguf, lookup, slurm
@@ -12,7 +13,7 @@ from posttrain.launch.chat import ask
 from posttrain.launch.progress import console, warn
 from posttrain.launch.publish import ExportedModel
 from posttrain.launch.runtime import image_names, open_runtime
-from posttrain.launch.start import check_addresses, plan_on, run_plan
+from posttrain.launch.start import check_addresses, run_plan
 from posttrain.recipe.branching import stage_of_trial
 from posttrain.recipe.site import Site
 from posttrain.recipe.tasks import task_of
@@ -158,10 +159,8 @@ def run(
     recipe = recipe if isinstance(recipe, Recipe) else load(recipe)
     where = lookup.open_site(site, workdir, recipe.sets, account, flavor)
     runtime = open_runtime(where, dev, image_names(recipe.checked))
-    again, overridden = ([names] if isinstance(names, str) else list(names) for names in (rerun, override))
-    made = plan_on(runtime, recipe.checked, until, again, smoke, online=True)
-    made.warnings[:0] = recipe.notices
-    return Run(run_plan(made, runtime, overridden, reason, wait), where, made.wanted)
+    made = plan_recipe(runtime, recipe, until, rerun, smoke, online=True)
+    return Run(run_plan(made, runtime, as_names(override), reason, wait), where, made.wanted)
 
 
 def open_run(

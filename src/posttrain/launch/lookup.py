@@ -52,9 +52,13 @@ def require_account(site: Site, needs: tuple[str, ...]) -> None:
         )
 
 
+def _run_name(word: str) -> str:
+    """A recipe's file stands for its run."""
+    return load_recipe(word).name if word.endswith((".yaml", ".yml")) and Path(word).is_file() else word
+
+
 def find_run(name: str | None, site: str | Path | None, workdir: str | Path | None, account: str | None) -> Run:
-    if name and name.endswith((".yaml", ".yml")) and Path(name).is_file():
-        name = load_recipe(name).name
+    name = name and _run_name(name)
     by_folder = name and (Path(name) / "run.lock").is_file()
     where = open_site(site, workdir, account=account, needs=() if by_folder else ("workdir",))
     return Run.find(Store(Path(where.workdir)), name)
@@ -77,8 +81,7 @@ def find_model_folder(word: str, site: Site) -> tuple[Path, Run | None]:
     name, stage = (name, stage) if colon and not path.exists() else (word, "")
     if "/" in name and not expand_home(name).exists():
         model_files(path.resolve())  # This raises an error that says what is wrong with it.
-    recipe = name.endswith((".yaml", ".yml")) and Path(name).is_file()
-    run = Run.find(Store(Path(site.workdir)), load_recipe(name).name if recipe else name)
+    run = Run.find(Store(Path(site.workdir)), _run_name(name))
     model = find_model(run, stage) if stage else None
     if not (folder := model.made and model.folder if model else run_status(run)["model"]):
         raise InputError(f"That run has no model{f' of {stage}' * bool(stage)} yet.")

@@ -106,7 +106,7 @@ class _SignElection(_TwoPass):
         # Masks are floats here, since torch's operations on booleans are several times slower on a CPU.
         rises = total.ge_(0)
         elected = positive.mul_(rises).add_(negative.mul_(rises.eq_(0)))
-        return anchor, rises.zero_().sub_(elected.mul_(1 if self.options.scale is None else self.options.scale))
+        return anchor, rises.zero_().sub_(elected.mul_(self.options.scale_or_default))
 
 
 @dataclass
@@ -186,6 +186,5 @@ METHODS: dict[str, type[_TwoPass]] = {"slerp": Slerp, "ties": Ties, "dare_ties":
 
 def describe(options: MergeOptions) -> str:
     """Name a method with its settings, since factors alone would make it look like a weighted sum."""
-    scale = (0.5 if options.method == "slerp" else 1) if options.scale is None else options.scale
     density = "" if options.method == "slerp" else f" and density {options.density or DENSITY:g}"
-    return f"{options.method} at scale {scale:g}{density}"
+    return f"{options.method} at scale {options.scale_or_default:g}{density}"

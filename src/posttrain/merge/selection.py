@@ -113,20 +113,20 @@ def coefficients(options: MergeOptions, count: int, steps: list[int] | None = No
     if options.method == "slerp" and count > 2:
         raise InputError(f"slerp goes between two models, and {count} are named. Average some of them first.")
     if options.method == "slerp" and count == 2:
-        return [1 - (scale := 0.5 if options.scale is None else options.scale), scale], 0
+        return [1 - options.scale_or_default, options.scale_or_default], 0
     if options.method == "ties" and (min(weights) < 0 or not any(weights)):
         raise InputError("ties divides by the sum of the weights, so they cannot be negative or all zero.")
     if options.method in SPARSE:
         return weights, 1
     if options.method == "task_arithmetic":
-        factors = [weight * (1 if options.scale is None else options.scale) for weight in weights]
+        factors = [weight * options.scale_or_default for weight in weights]
         return factors, 1 - sum(factors)
     if min(weights) < 0 or not 0 < sum(weights) < math.inf:
         raise InputError(
             f"The weights of an average cannot be negative or all zero: {', '.join(f'{each:g}' for each in weights)}. "
             "To subtract a model, use the method task_arithmetic."
         )
-    scale = 1.0 if options.method == "average" else 0.5 if options.scale is None else options.scale
+    scale = options.scale_or_default
     total = math.fsum(weights)
     return [scale * weight / total for weight in weights], 1 - scale
 

@@ -42,11 +42,6 @@ class Costs:
         unknown = [step.stage for step in steps if step.kind in (*STAGE_KINDS, GENERATE) and not hours.get(step.id)]
         return cls(training, evaluation, hours, jobs, unknown)
 
-    @property
-    def gpus(self) -> dict[str, int]:
-        parts = (part for job in self.jobs for part in job.segments)
-        return {spec.step.id: part.nodes * part.gpus for part in parts for spec in part.specs}
-
     def _job_hours(self, job: Job) -> tuple[float, float]:
         """Return how long a job runs, and the share of that, in hours, in which no step has its GPUs."""
         total = idle = len(job.steps) * START_SECONDS / 3600

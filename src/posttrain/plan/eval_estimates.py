@@ -18,7 +18,7 @@ from posttrain.recipe.source import Source
 from posttrain.recipe.stages.base import DECODING_MFU, TRAINING_MFU
 from posttrain.recipe.tasks import REST, Task, read_task, thinking_modes
 from posttrain.sizing.dims import ModelDims, TokenCounts
-from posttrain.store.jobs import Job
+from posttrain.store.jobs import Job, gpus_by_step
 from posttrain.store.spec import Step
 
 # These are assumed: the items of an unknown set, the tokens of a prompt, and the share of its limit that a reply uses.
@@ -178,8 +178,7 @@ def device_seconds(plan: Plan, steps: list[Step], site: Site) -> dict[str, float
 
 def estimate_evaluation(plan: Plan, to_run: list[Step], site: Site, jobs: Sequence[Job] = ()) -> list[EvalEstimate]:
     """Return an estimate for each group. A step that is in none of `jobs` has the devices that it asks for."""
-    parts = (part for job in jobs for part in job.segments)
-    placed = {spec.step.id: part.nodes * part.gpus for part in parts for spec in part.specs}
+    placed = gpus_by_step(jobs)
     return [_estimate(name, group, site, placed) for name, group in _groups(plan, to_run).items()]
 
 

@@ -90,6 +90,10 @@ class MergeOptions(Settings):
         """Return whether the inputs are selected by update from a run's checkpoints."""
         return bool(self.steps or self.last)
 
+    @property
+    def scale_or_default(self) -> float:
+        return (0.5 if self.method in ("interpolate", "slerp") else 1) if self.scale is None else self.scale
+
     def takes_anchor(self, count: int) -> bool:
         """Return whether a merge of so many checkpoints needs an anchor. `slerp` goes from the first of two."""
         return self.method != "average" and (self.method, count) != ("slerp", 2)

@@ -1,6 +1,7 @@
 """A Slurm job's folder records what the job is to run, and what each attempt has done."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -139,3 +140,9 @@ def cap_violation(run: Run) -> str | None:
     if cap is None or (used := gpu_hours(run)) < cap:
         return None
     return f"The run has used {used:.3g} GPU-hours, and its cap is {cap:g}. Raise site.max_gpu_hours and run again."
+
+
+def gpus_by_step(jobs: Iterable[Job]) -> dict[str, int]:
+    """Map each step's id to the GPUs that it uses on all its nodes."""
+    parts = (part for job in jobs for part in job.segments)
+    return {spec.step.id: part.nodes * part.gpus for part in parts for spec in part.specs}
